@@ -1,0 +1,50 @@
+//! Runs commands and writes their replies.
+
+mod admin;
+mod classic;
+mod meta;
+
+pub(crate) use self::admin::authenticate;
+use crate::command::{Command, Request, UNKNOWN};
+use crate::replies::Replies;
+use crate::server::State;
+
+pub(crate) fn execute(request: &Request, state: &mut State, replies: &mut Replies) {
+    let unsent = &mut Replies::default();
+    let out = if request.noreply { unsent } else { replies };
+    let cache = &mut state.cache;
+    cache.tick();
+    match &request.command {
+        Command::Get(get) => classic::get(get, cache, out),
+        Command::Store(store) => match &store.meta {
+            Some(flags) => meta::store(store, flags, cache, out),
+            None => classic::store(store, cache, out),
+        },
+        Command::TooLarge(store) => {
+            cache.abandon(store);
+            out.line("SERVER_ERROR object too large for cache");
+        }
+        Command::Delete { key } => classic::delete(key, cache, out),
+        Command::Count { key, delta } => classic::count(key, *delta, cache, out),
+        Command::Touch { key, ttl } => classic::touch(key, *ttl, cache, out),
+        Command::MetaGet(command) => meta::get(command, cache, out),
+        Command::MetaDelete(command) => meta::delete(command, cache, out),
+        Command::MetaCount(command, delta) => meta::count(command, *delta, cache, out),
+        Command::MetaNoop => out.put("MN").end_line().commit(),
+        Command::Stats => admin::stats(state, out),
+        Command::StatsSettings => admin::settings(&cache.limits, out),
+        Command::FlushAll { delay } => {
+            cache.flush(*delay);
+            out.line("OK");
+        }
+        Command::Version => out.put("VERSION ").line(admin::VERSION),
+        Command::Verbosity => out.line("OK"),
+        Command::Metadump => admin::metadump(cache, out),
+        Command::ClusterConfig => match &state.cluster_config {
+            Some(config) => admin::cluster_config(config, out),
+            None => out.line(UNKNOWN),
+        },
+        Command::Quit => {}
+        Command::Invalid(reply) => out.line(reply),
+    }
+}
