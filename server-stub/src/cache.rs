@@ -280,7 +280,9 @@ impl Cache {
                 });
             }
             StoreMode::Cas => return Err(Refusal::Exists),
-            _ if store.cas != 0 && store.cas != old.cas => return Err(Refusal::Exists),
+            _ if limits.cas && store.cas != 0 && store.cas != old.cas => {
+                return Err(Refusal::Exists);
+            }
             StoreMode::Append => [&*old.value, &*store.value],
             StoreMode::Prepend => [&*store.value, &*old.value],
         };
