@@ -29,8 +29,10 @@ pub fn parse_servers<I: IntoIterator<Item: AsRef<str>>>(entries: I) -> Result<Ve
     let mut seen = Seen::default();
     for text in entries {
         for_each_line(text.as_ref(), |line| {
-            // The whole line goes first, because a password may contain a separator.
-            split_entries(line).try_for_each(refuse_credentials)?;
+            // A password may contain separators, so no entry is shown before all are checked,
+            // and then only the last piece, which holds the host.
+            let refusals = split_entries(line).filter_map(|entry| refuse_credentials(entry).err());
+            refusals.last().map_or(Ok(()), Err)?;
             for entry in split_entries(line) {
                 let server = entry.parse()?;
                 seen.admit(&server)?;
