@@ -102,37 +102,49 @@ pub(super) fn delete(Meta { key, flags }: &Meta, cache: &mut Cache, out: &mut Re
 }
 
 pub(super) fn count(command: &Meta, delta: Delta, cache: &mut Cache, out: &mut Replies) {
+    if let Err(refusal) = try_count(command, delta, cache, out) {
+        refuse(refusal, &command.key, &command.flags, None, out);
+    }
+}
+
+fn try_count(
+    command: &Meta,
+    delta: Delta,
+    cache: &mut Cache,
+    out: &mut Replies,
+) -> Result<(), Refusal> {
     let Meta { key, flags } = command;
     let now = cache.now();
-    let digits_of = |count: u64| Bytes::from(count.to_string());
-    let applied = cache.apply(key, delta, flags.number(b'C').unwrap_or(0));
-    let created = applied == Err(Refusal::NotFound) && flags.has(b'N');
-    let counted = if created {
-        let initial = digits_of(flags.number(b'J').unwrap_or(0));
+    let old_length = cache.find(key).map(|item| item.value.len());
+    let created = old_length.is_none() && flags.has(b'N');
+    let count = if created {
+        flags.number(b'J').unwrap_or(0)
+    } else {
+        cache.apply(key, delta, flags.number(b'C').unwrap_or(0))?
+    };
+    let digits = Bytes::from(count.to_string());
+    if created {
+        cache.insert(key, Item::new(digits.clone()))?;
         cache.counters.total_items += 1;
-        cache
-            .insert(key, Item::new(initial.clone()))
-            .map(|_| initial)
-    } else {
-        applied.map(digits_of)
-    };
-    let (digits, item) =
-        match counted.and_then(|d| Ok((d, cache.find(key).ok_or(Refusal::NotFound)?))) {
-            Ok(counted) => counted,
-            Err(refusal) => return refuse(refusal, key, flags, None, out),
-        };
+    }
+    let item = cache.find(key).ok_or(Refusal::NotFound)?;
+    let old_expiry = item.expires;
+
     // `q` does not hide the creation of a counter.
+    let is_quiet = flags.has(b'q') && !created;
     let unsent = &mut Replies::default();
-    let out = if flags.has(b'q') && !created {
-        unsent
-    } else {
-        out
-    };
+    let out = if is_quiet { unsent } else { out };
     start_hit(flags, digits.len(), out);
     for flag in flags.iter() {
         item_flag(flag, command, item, created, now, out);
     }
     end_hit(flags, &digits, out);
+
+    // When a counter gains a digit, memcached applies `T` to the item that it has just replaced.
+    if old_length.is_some_and(|length| digits.len() > length) {
+        item.expires = old_expiry;
+    }
+    Ok(())
 }
 
 /// Acts on a flag that `mg` and `ma` have in common.

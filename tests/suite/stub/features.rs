@@ -13,6 +13,7 @@ on_both!(
     stats_count_what_happened,
     flush_all_removes_only_earlier_items,
     metadump_lists_encoded_keys,
+    a_negative_number_is_not_a_counter,
     a_raised_item_limit_is_exact,
     an_endless_line_closes_the_connection,
     a_long_get_is_answered_in_order,
@@ -65,6 +66,13 @@ async fn metadump_lists_encoded_keys(backend: Backend) {
         dump.ends_with(" cas=1 fetch=no cls=1 size=65\nEND"),
         "{dump}"
     );
+}
+
+async fn a_negative_number_is_not_a_counter(backend: Backend) {
+    let server = backend.server().await;
+    let mut raw = server.raw().await;
+    raw.set("n", "-5").await;
+    assert!(raw.request("incr n 1").await.ends_with("non-numeric value"));
 }
 
 async fn a_raised_item_limit_is_exact(backend: Backend) {

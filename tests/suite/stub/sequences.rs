@@ -36,6 +36,8 @@ pub fn step() -> impl Strategy<Value = Step> {
     })
 }
 
+/// No value has a minus sign. memcached 1.6.18 looks for one past the end of a counter of 2^63 or
+/// more, and would find it in memory that an earlier item used.
 fn value() -> impl Strategy<Value = String> {
     const SHORT: &[&str] = &[
         "",
@@ -46,7 +48,6 @@ fn value() -> impl Strategy<Value = String> {
         "007",
         " 5",
         "+5",
-        "-5",
         "5 x",
         "5x",
         "x",
@@ -133,7 +134,7 @@ fn malformed(key: usize) -> impl Strategy<Value = String> {
         touch K|touch K x|touch LONG 1|verbosity|verbosity 0|verbosity x|verbosity noreply|\
         flush_all x|stats bogus|config get cluster|mx K|\
         mg|mg LONG v|mg K v v|mg K !|mg K Tx|mg K N|mg K Fx|mg K Jx|mg K Dx|mg K MEE|mg K Cx|\
-        mg K q OLONG|mg K Px Lx v|mg ! b v|mg YmE b v|\
+        mg missing q OLONG|mg K Px Lx v|mg ! b v|mg YmE b v|\
         ms|ms K|ms K x|ms K -1|ms LONG 1\r\nx|ms K 1 !\r\nx|ms K 1 MX\r\nx|ms K 1 Fx\r\nx|\
         ms K 1 Tx q\r\nx|ms K 1 OLONG\r\nx|ms K 1\r\nxyz|ms K 1 q\r\nxyz|ms K 1 s v t\r\nx|\
         md|md LONG|md K !|md K q q|md K Cx|md K OLONG|md K c v|\
