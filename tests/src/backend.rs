@@ -39,7 +39,7 @@ pub enum Backend {
 /// The options that both kinds of server have.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ServerOptions {
-    /// The largest item, in bytes (`-I`). The default is 1 MiB.
+    /// The largest item, in bytes and a multiple of 1,024 (`-I`). The default is 1 MiB.
     pub item_size_limit: Option<usize>,
     /// Whether CAS is turned off (`-C`).
     pub without_cas: bool,
@@ -86,13 +86,13 @@ impl ServerOptions {
         const MIB: usize = 1 << 20;
         let mut builder = Memcached::builder();
         if let Some(bytes) = self.item_size_limit {
-            // memcached wants the limit between one slab chunk and half of its memory.
+            // memcached wants the limit to be a whole number of chunks, and under half its memory.
+            assert!(bytes % 1024 == 0, "an item size limit is whole KiB");
+            let chunk = (1 << bytes.trailing_zeros()).min(MIB / 2);
             let memory = (4 * bytes / MIB).max(64);
-            builder = builder.args(["-I", &bytes.to_string(), "-m", &memory.to_string()]);
-            if bytes < MIB {
-                let chunk = 1 << bytes.ilog2();
-                builder = builder.args(["-o", &format!("slab_chunk_max={chunk}")]);
-            }
+            builder = builder
+                .args(["-I", &bytes.to_string(), "-m", &memory.to_string()])
+                .args(["-o", &format!("slab_chunk_max={chunk}")]);
         }
         if self.without_cas {
             builder = builder.args(["-C"]);
