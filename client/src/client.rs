@@ -1,0 +1,198 @@
+//! The handle: making one, changing its servers, and closing it. The verbs are in `verbs`.
+
+use std::fmt;
+use std::sync::Arc;
+
+use memshard_ring::{Placement, Server};
+
+use crate::builder::Builder;
+use crate::error::{Error, Result};
+use crate::key::{Key, check_prefix};
+use crate::layout::Layout;
+use crate::routing::{Router, Step};
+use crate::value::Packing;
+use crate::verbs::{Flights, KeyLocks};
+
+/// A handle to a fleet of memcached servers. Clones are cheap and share connections.
+///
+/// Keys are 1 to 250 bytes without a space, CR, LF or NUL. Any future may be dropped at any
+/// point; a write that was already queued still runs.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let stubs = memshard_stub::Cluster::start(2).await?;
+/// # let servers = stubs.addresses();
+/// use memshard::{Client, Ttl};
+///
+/// let cache = Client::connect(servers).await?;
+/// cache.set("greeting", "hello", Ttl::secs(60)).await?;
+/// let greeting: Option<String> = cache.get("greeting").await?;
+/// assert_eq!(greeting.as_deref(), Some("hello"));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) prefix: Arc<[u8]>,
+}
+
+pub(crate) struct Shared {
+    pub router: Arc<Router>,
+    pub packing: Packing,
+    pub errors_as_misses: bool,
+    pub flights: Flights,
+    pub updating: KeyLocks,
+}
+
+impl Client {
+    pub(crate) fn new(shared: Shared) -> Client {
+        Client {
+            shared: Arc::new(shared),
+            prefix: Arc::default(),
+        }
+    }
+
+    /// Builds a client with default options. See [`Layout`] for how servers are written, and
+    /// [`Builder::connect`].
+    pub fn connect(servers: impl Into<Layout>) -> impl Future<Output = Result<Client>> + Send {
+        Client::builder().connect(servers.into())
+    }
+
+    /// Starts choosing options.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// A handle on the same connections that puts `prefix`, exactly as given, before every key.
+    /// Whether the prefix is hashed follows the scheme: see
+    /// [`Scheme::hashes_prefix`](crate::Scheme::hashes_prefix).
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// let sessions = cache.with_prefix("session:")?;
+    /// sessions.set("42", "ann", memshard::Ttl::secs(60)).await?;
+    /// assert_eq!(cache.get("session:42").await?, Some("ann".to_owned()));
+    /// # Ok(()) }
+    /// ```
+    pub fn with_prefix(&self, prefix: impl AsRef<[u8]>) -> Result<Client> {
+        check_prefix(prefix.as_ref(), self.prefix.len())?;
+        Ok(Client {
+            shared: self.shared.clone(),
+            prefix: [&self.prefix, prefix.as_ref()].concat().into(),
+        })
+    }
+
+    /// The servers and scheme in use, which also give the layout's fingerprint.
+    pub fn placement(&self) -> Arc<Placement> {
+        self.shared.router.topology().current.placement.clone()
+    }
+
+    /// Changes the servers, for every handle of this client.
+    ///
+    /// Calls in flight finish, and servers that stay keep their connections. Whatever a server
+    /// already holds for the keys that it gains is ignored as a leftover. Those keys miss once,
+    /// unless the client has [`Builder::handover`].
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stubs = memshard_stub::Cluster::start(2).await?;
+    /// # let (old, new) = ([stubs[0].address()], [stubs[1].address()]);
+    /// use memshard::{Client, Ttl};
+    ///
+    /// let window = std::time::Duration::from_secs(600);
+    /// let cache = Client::builder().handover(window).connect(old).await?;
+    /// cache.set("visits", 7, Ttl::NEVER).await?;
+    /// cache.set_servers(new).await?;
+    /// assert_eq!(cache.incr("visits", 1).await?, Some(8));
+    /// # Ok(()) }
+    /// ```
+    pub fn set_servers(
+        &self,
+        servers: impl Into<Layout>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        self.change_to(Step::Switch, servers.into())
+    }
+
+    /// The first step of a handover across several clients: keeps using the present servers, and
+    /// after each write also deletes the key where `servers` would put it.
+    ///
+    /// When every client has prepared, call [`set_servers`](Self::set_servers) on each with the
+    /// same list. Calling it with the present list instead cancels the preparation.
+    pub fn prepare(&self, servers: impl Into<Layout>) -> impl Future<Output = Result<()>> + Send {
+        self.change_to(Step::Prepare, servers.into())
+    }
+
+    async fn change_to(&self, step: Step, layout: Layout) -> Result<()> {
+        self.shared.router.change(step, |_| layout).await
+    }
+
+    /// Adds a server to the end of the list, as [`set_servers`](Self::set_servers) would.
+    pub async fn add_server(&self, server: impl AsRef<str>) -> Result<()> {
+        let added = Layout::from([server]).servers?;
+        let edit = |now: &Placement| Layout::of(Ok([now.servers(), &added].concat()));
+        self.shared.router.change(Step::Switch, edit).await
+    }
+
+    /// Removes the server with this name or address, as [`set_servers`](Self::set_servers) would.
+    pub async fn remove_server(&self, server: impl AsRef<str>) -> Result<()> {
+        let text = server.as_ref().trim().to_owned();
+        let edit = |now: &Placement| Layout::of(without(now.servers(), &text));
+        self.shared.router.change(Step::Switch, edit).await
+    }
+
+    /// Lets calls in flight finish, then ends every connection and task, for all handles. Later
+    /// calls fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed).
+    ///
+    /// Dropping the last handle ends them too, without waiting.
+    pub async fn close(&self) {
+        self.shared.router.close().await;
+    }
+
+    /// Every verb starts here.
+    #[inline]
+    pub(crate) fn key(&self, key: impl AsRef<[u8]>) -> Result<Key> {
+        if self.shared.router.is_closing() {
+            return Err(Error::closed());
+        }
+        Key::new(&self.prefix, key.as_ref())
+    }
+}
+
+fn without(servers: &[Server], text: &str) -> Result<Vec<Server>> {
+    let addresses = |server: &Server| {
+        server
+            .endpoints()
+            .iter()
+            .map(|endpoint| endpoint.address.clone())
+            .collect::<Vec<_>>()
+    };
+    let by_address = || {
+        let wanted = addresses(&text.parse().ok()?);
+        servers
+            .iter()
+            .position(|server| addresses(server) == wanted)
+    };
+    let index = servers
+        .iter()
+        .position(|server| server.id() == text)
+        .or_else(by_address);
+    let mut servers = servers.to_vec();
+    servers.remove(
+        index.ok_or_else(|| Error::config(format_args!("{text:?} is not in the server list")))?,
+    );
+    Ok(servers)
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("placement", &self.placement())
+            .field(
+                "prefix",
+                &format_args!("\"{}\"", self.prefix.escape_ascii()),
+            )
+            .finish_non_exhaustive()
+    }
+}

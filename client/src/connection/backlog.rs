@@ -1,0 +1,92 @@
+//! The driver's end of the queue: calls that wait to be written, across reconnects.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Waker};
+
+use tokio::time::Instant;
+
+use super::Queue;
+use super::call::{Call, timed_out};
+use super::queue::split_expired;
+use crate::error::Error;
+
+pub(crate) struct Backlog {
+    pub queue: Arc<Queue>,
+    pub(super) calls: VecDeque<Call>,
+}
+
+impl Backlog {
+    pub fn new(queue: Arc<Queue>) -> Backlog {
+        Backlog {
+            queue,
+            calls: VecDeque::new(),
+        }
+    }
+
+    /// Takes the next batch, with its gets moved to the end so that they share one line. The
+    /// calls are all concurrent, so any order within one epoch is a valid one.
+    pub(super) fn refill(&mut self, driver: &Waker) {
+        self.queue.take(&mut self.calls, driver);
+        let rank = |call: &Call| (call.pass.epoch, call.starts_with_get());
+        if !self.calls.iter().is_sorted_by_key(rank) {
+            self.calls.make_contiguous().sort_by_cached_key(rank);
+        }
+    }
+
+    /// Notes that this many ops have left the driver's hands.
+    pub(super) fn release(&self, ops: usize) {
+        self.queue.taken.fetch_sub(ops, Ordering::Relaxed);
+    }
+
+    /// Fails the unsent calls that are past their deadline, and says whether there were any.
+    /// `before` runs first, so that it can act before any caller hears.
+    pub fn expire(&mut self, now: Instant, stuck: bool, before: impl FnOnce()) {
+        self.queue.set_stuck(stuck);
+        let expired = self.remove(Some(now));
+        if !expired.is_empty() {
+            before();
+            let error = timed_out(&self.queue.ledger);
+            expired
+                .into_iter()
+                .for_each(|call| call.fail(&self.queue.ledger, &error));
+        }
+    }
+
+    pub fn fail_all(&mut self, error: &Error) {
+        for call in self.remove(None) {
+            call.fail(&self.queue.ledger, error);
+        }
+        self.shrink();
+    }
+
+    fn remove(&mut self, now: Option<Instant>) -> VecDeque<Call> {
+        let mut calls = split_expired(&mut self.calls, now);
+        self.release(calls.iter().map(|call| call.ops.len()).sum());
+        calls.append(&mut self.queue.remove_expired(now));
+        calls
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.calls.shrink_to(16);
+        self.queue.shrink();
+    }
+
+    /// Ready with true when there are calls, and with false when there never will be again.
+    pub fn poll_calls(&self, cx: &mut Context<'_>) -> Poll<bool> {
+        match self.queue.watch(cx.waker()) {
+            (queued, _) if queued || !self.calls.is_empty() => Poll::Ready(true),
+            (_, true) => Poll::Ready(false),
+            (_, false) => Poll::Pending,
+        }
+    }
+}
+
+// Also runs when the runtime shuts down under a client that lives on.
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.queue.close();
+        self.fail_all(&Error::closed());
+    }
+}

@@ -1,0 +1,54 @@
+//! The batching policy: whether new calls wait for the batch in flight.
+//!
+//! Next to the server, system calls are the whole cost, and waiting out one short round trip
+//! turns many small writes into one. Far from it, that wait would add up to a round trip to
+//! every call, so calls are written as they come.
+
+use std::time::Duration;
+
+/// A server whose best round trip ever is under this is near.
+const NEAR: Duration = Duration::from_micros(150);
+/// Load stretches round trips too, so a near server has to get this slow to count as far.
+const MOVED_AWAY: Duration = Duration::from_micros(900);
+/// How many round trips in a row have to be slow.
+const PATIENCE: u32 = 16;
+
+#[derive(Default)]
+pub(super) struct Pacer {
+    was_near: bool,
+    slow_in_a_row: u32,
+}
+
+impl Pacer {
+    pub fn observe(&mut self, round_trip: Duration) {
+        self.was_near |= round_trip < NEAR;
+        self.slow_in_a_row = if round_trip < MOVED_AWAY {
+            0
+        } else {
+            self.slow_in_a_row.saturating_add(1)
+        };
+    }
+
+    pub fn holds(&self) -> bool {
+        self.was_near && self.slow_in_a_row < PATIENCE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holds_only_while_the_server_is_near() {
+        let mut pacer = Pacer::default();
+        pacer.observe(Duration::from_micros(400));
+        assert!(!pacer.holds());
+        pacer.observe(Duration::from_micros(30));
+        pacer.observe(Duration::from_millis(5));
+        assert!(pacer.holds(), "one slow round trip is noise");
+        (0..PATIENCE).for_each(|_| pacer.observe(Duration::from_millis(1)));
+        assert!(!pacer.holds());
+        pacer.observe(Duration::from_micros(400));
+        assert!(pacer.holds());
+    }
+}

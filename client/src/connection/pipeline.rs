@@ -1,0 +1,462 @@
+//! Drives one socket: writes batches, always reads, and hands out replies in order.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::BufMut;
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::call::{Call, timed_out};
+use super::pacer::Pacer;
+use super::{Backlog, Ledger, Queue};
+use crate::error::{Error, ErrorKind, Result};
+use crate::journal;
+use crate::net::{Stream, io_error};
+use crate::ttl::Ttl;
+use crate::wire::{Command, Decoder, Dialect, Encoder, Inbox, Mode, Op, Outbox, Reply, Sent, Step};
+
+const MAX_OPS_IN_FLIGHT: usize = 8 * 1024;
+const MAX_BYTES_IN_FLIGHT: usize = 8 << 20;
+const MAX_UNWRITTEN: u64 = 256 * 1024;
+/// Moving this much of a value counts as progress. Less is a trickle that must not hold a call.
+const PROGRESS_BYTES: usize = 4096;
+
+pub(crate) enum Event {
+    /// Reads have waited half their time in silence; a new connection may do better.
+    Suspect,
+    Ended(End),
+}
+
+pub(crate) enum End {
+    /// The client has no more use for the connection.
+    Finished,
+    /// The other end closed it, so nothing that was sent can still run.
+    Closed(Error),
+    Garbled(Error),
+    Stalled(Error),
+    Replaced,
+}
+
+/// A connection that was given up on while writes were unanswered.
+pub(crate) struct Unsettled {
+    pub stream: Stream,
+    pub pins: Vec<journal::Pin>,
+}
+
+pub(crate) struct Pipeline {
+    stream: Stream,
+    ledger: Arc<Ledger>,
+    encoder: Encoder,
+    decoder: Decoder,
+    outbox: Outbox,
+    inbox: Inbox,
+    needs_flush: bool,
+    in_flight: VecDeque<Call>,
+    ops_in_flight: usize,
+    bytes_in_flight: usize,
+    /// The call and op that the next reply is for.
+    cursor: (usize, usize),
+    pacer: Pacer,
+    /// The end of a call that is being timed for the pacer, and when it was encoded.
+    timed: Option<(u64, Instant)>,
+    last_progress: Instant,
+    bytes_since_progress: usize,
+    suspected: bool,
+    answered_any: bool,
+    timer: Pin<Box<Sleep>>,
+    ticking: bool,
+}
+
+impl Pipeline {
+    pub fn new(stream: Stream, dialect: Dialect, ledger: Arc<Ledger>) -> Pipeline {
+        let now = Instant::now();
+        Pipeline {
+            stream,
+            encoder: Encoder::new(dialect, ledger.origin()),
+            decoder: Decoder::new(dialect, ledger.origin()),
+            ledger,
+            outbox: Outbox::default(),
+            inbox: Inbox::default(),
+            needs_flush: false,
+            in_flight: VecDeque::new(),
+            ops_in_flight: 0,
+            bytes_in_flight: 0,
+            cursor: (0, 0),
+            pacer: Pacer::default(),
+            timed: None,
+            last_progress: now,
+            bytes_since_progress: 0,
+            suspected: false,
+            answered_any: false,
+            timer: Box::pin(sleep_until(now)),
+            ticking: false,
+        }
+    }
+
+    /// Serves calls until something needs deciding. Safe to drop and call again.
+    pub async fn run(&mut self, backlog: &mut Backlog) -> Event {
+        poll_fn(|cx| match self.poll(backlog, cx) {
+            Err(end) => Poll::Ready(Event::Ended(end)),
+            Ok(event) => event,
+        })
+        .await
+    }
+
+    /// Whether nothing has happened since [`Event::Suspect`], and it is still safe to start over.
+    pub fn is_still_suspect(&self) -> bool {
+        self.suspected && self.in_flight.iter().all(Call::only_reads)
+    }
+
+    /// Whether calls were sent and none was answered.
+    pub fn was_fruitless(&self) -> bool {
+        !self.answered_any && self.outbox.added() > 0
+    }
+
+    fn poll(&mut self, backlog: &mut Backlog, cx: &mut Context<'_>) -> Result<Poll<Event>, End> {
+        let lost = |error: io::Error| End::Closed(io_error("the connection was lost", &error));
+        loop {
+            let mut busy = false;
+            if let Poll::Ready(count) = self.poll_read(cx) {
+                let now = Instant::now();
+                self.note_bytes(count.map_err(lost)?, now);
+                self.deliver(backlog, now).map_err(End::Garbled)?;
+                busy = true;
+            }
+            if self.encode_batch(backlog, cx) {
+                // Ops that needed no sending may be due at once.
+                self.deliver(backlog, self.last_progress)
+                    .map_err(End::Garbled)?;
+                busy = true;
+            }
+            if let Poll::Ready(wrote) = self.poll_write(cx) {
+                busy |= wrote.map_err(lost)?;
+            }
+            if self.ticking && self.timer.as_mut().poll(cx).is_ready() {
+                if self.tick(backlog)? {
+                    return Ok(Poll::Ready(Event::Suspect));
+                }
+                busy = true;
+            }
+            if busy {
+                continue;
+            }
+            match self.in_flight.is_empty().then(|| backlog.poll_calls(cx)) {
+                Some(Poll::Ready(true)) => {}
+                Some(Poll::Ready(false)) => return Err(End::Finished),
+                Some(Poll::Pending) | None => return Ok(Poll::Pending),
+            }
+        }
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let (buffer, most) = self.inbox.room();
+        match ready!(pin!(self.stream.read_buf(&mut buffer.limit(most))).poll(cx))? {
+            0 => Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into())),
+            count => Poll::Ready(Ok(count)),
+        }
+    }
+
+    /// Ready with whether anything was written.
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        if self.outbox.len() == 0 {
+            if self.needs_flush {
+                ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
+                self.needs_flush = false;
+            }
+            return Poll::Ready(Ok(false));
+        }
+        let mut slices = [IoSlice::new(&[]); 16];
+        let stream = Pin::new(&mut self.stream);
+        let count = match self.outbox.slices(&mut slices) {
+            1 => ready!(stream.poll_write(cx, &slices[0]))?,
+            used => ready!(stream.poll_write_vectored(cx, &slices[..used]))?,
+        };
+        if count == 0 {
+            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+        }
+        // The kernel accepts bytes for a frozen server too, so only the oldest call's own count.
+        let oldest_end = self.in_flight.front().map_or(0, |call| call.span.end);
+        let of_oldest = oldest_end
+            .saturating_sub(self.outbox.written())
+            .min(count as u64);
+        if of_oldest >= PROGRESS_BYTES as u64 {
+            self.note_progress(Instant::now());
+        }
+        self.outbox.advance(count);
+        self.needs_flush = true;
+        Poll::Ready(Ok(true))
+    }
+
+    fn note_bytes(&mut self, count: usize, now: Instant) {
+        self.bytes_since_progress += count;
+        if self.bytes_since_progress >= PROGRESS_BYTES {
+            self.note_progress(now);
+        }
+    }
+
+    /// A large value or batch that is moving gets its time again.
+    fn note_progress(&mut self, now: Instant) {
+        self.note_life(now);
+        if let Some(oldest) = self.in_flight.front_mut() {
+            oldest.pass.deadline = now + self.ledger.timeout;
+        }
+    }
+
+    fn note_life(&mut self, now: Instant) {
+        self.last_progress = now;
+        self.bytes_since_progress = 0;
+        self.suspected = false;
+    }
+
+    fn has_room(&self) -> bool {
+        self.ops_in_flight < MAX_OPS_IN_FLIGHT
+            && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT
+            && self.outbox.len() < MAX_UNWRITTEN
+    }
+
+    /// Moves calls from the backlog to the outbox, and says whether there were any.
+    fn encode_batch(&mut self, backlog: &mut Backlog, cx: &mut Context<'_>) -> bool {
+        let was_idle = self.in_flight.is_empty();
+        if backlog.calls.is_empty() && self.has_room() && (was_idle || !self.pacer.holds()) {
+            backlog.refill(cx.waker());
+        }
+        if backlog.calls.is_empty() || !self.has_room() {
+            return false;
+        }
+        while self.has_room()
+            && let Some(call) = backlog.calls.pop_front()
+        {
+            if call.is_pointless() {
+                backlog.release(call.ops.len());
+            } else {
+                self.encode_call(call);
+            }
+        }
+        if let Some(last) = self
+            .in_flight
+            .back_mut()
+            .and_then(|call| call.ops.last_mut())
+        {
+            self.encoder.end_line(last, &mut self.outbox);
+        }
+        let now = Instant::now();
+        if was_idle {
+            self.note_life(now);
+        }
+        if !self.ticking {
+            self.ticking = true;
+            self.timer.as_mut().reset(now + self.ledger.tick());
+        }
+        true
+    }
+
+    #[inline]
+    fn encode_call(&mut self, mut call: Call) {
+        call.span.start = self.outbox.added();
+        let previous = self
+            .in_flight
+            .back_mut()
+            .and_then(|call| call.ops.last_mut());
+        self.encoder
+            .encode_all(previous, &mut call.ops, &mut self.outbox);
+        call.span.end = self.outbox.added();
+        if self.timed.is_none() && !call.span.is_empty() {
+            self.timed = Some((call.span.end, Instant::now()));
+        }
+        self.ops_in_flight += call.ops.len();
+        self.bytes_in_flight += call.value_bytes;
+        self.in_flight.push_back(call);
+    }
+
+    /// Decodes what has arrived, and answers the calls that are complete.
+    fn deliver(&mut self, backlog: &Backlog, now: Instant) -> Result<()> {
+        let mut complete = 0;
+        let decoded = self.decode(&backlog.queue, now, &mut complete);
+        if complete > 0 {
+            let ops_before = self.ops_in_flight;
+            let mut latencies = self.ledger.tally.latency.lock();
+            latencies.rotate(now);
+            for call in self.in_flight.iter().take(complete) {
+                self.ops_in_flight -= call.ops.len();
+                self.bytes_in_flight -= call.value_bytes;
+                latencies.record(now.saturating_duration_since(call.pass.started));
+                if let Some((_, sent)) = self.timed.take_if(|(end, _)| *end <= call.span.end) {
+                    self.pacer.observe(now.saturating_duration_since(sent));
+                }
+            }
+            drop(latencies);
+            backlog.release(ops_before - self.ops_in_flight);
+            self.cursor.0 -= complete;
+            self.in_flight.drain(..complete).for_each(Call::finish);
+        }
+        decoded
+    }
+
+    /// Sets `complete` to the number of calls that have all their outcomes.
+    fn decode(&mut self, queue: &Arc<Queue>, now: Instant, complete: &mut usize) -> Result<()> {
+        let mut heard = false;
+        while let Some(call) = self.in_flight.get_mut(self.cursor.0) {
+            let Some(op) = call.ops.get_mut(self.cursor.1) else {
+                *complete +=
+                    usize::from(call.answered == call.ops.len() && *complete == self.cursor.0);
+                self.cursor = (self.cursor.0 + 1, 0);
+                continue;
+            };
+            match self.decoder.step(op, &mut self.inbox)? {
+                Step::NeedMore => {
+                    if heard && call.answered > 0 {
+                        call.pass.deadline = now + self.ledger.timeout;
+                    }
+                    break;
+                }
+                Step::Skipped => {}
+                Step::Answered => {
+                    heard |= op.sent != Sent::No;
+                    attend_to(op, queue);
+                    call.answered = self.cursor.1 + 1;
+                    *complete = self.cursor.0;
+                }
+            }
+            self.cursor.1 += 1;
+        }
+        if heard {
+            self.answered_any = true;
+            self.note_life(now);
+        }
+        if self.cursor.0 == self.in_flight.len() && !self.inbox.unread().is_empty() {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "a reply arrived that was not asked for",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Checks deadlines, and says whether the connection has just become suspect.
+    fn tick(&mut self, backlog: &mut Backlog) -> Result<bool, End> {
+        let now = Instant::now();
+        let silence = now.saturating_duration_since(self.last_progress);
+        if self.in_flight.is_empty() {
+            self.ticking = silence < self.ledger.tick();
+            if !self.ticking {
+                self.shrink(backlog);
+            }
+            backlog.queue.set_stuck(false);
+            self.timer.as_mut().reset(now + self.ledger.tick());
+            return Ok(false);
+        }
+        let is_overdue = |call: &Call| call.is_awaited() && call.pass.deadline <= now;
+        if self
+            .ledger
+            .is_stall(silence, self.in_flight.iter().any(is_overdue))
+        {
+            return Err(End::Stalled(timed_out(&self.ledger)));
+        }
+        for call in self.in_flight.iter_mut().filter(|call| is_overdue(call)) {
+            call.expire_in_flight(&self.ledger);
+        }
+        backlog.expire(now, silence >= self.ledger.timeout / 8, || ());
+        self.timer.as_mut().reset(now + self.ledger.tick());
+        let newly_suspect = !self.suspected
+            && silence >= self.ledger.timeout / 2
+            && self.in_flight.iter().all(Call::only_reads);
+        self.suspected |= newly_suspect;
+        Ok(newly_suspect)
+    }
+
+    fn shrink(&mut self, backlog: &mut Backlog) {
+        self.inbox.shrink();
+        self.outbox.shrink();
+        self.in_flight.shrink_to(16);
+        backlog.shrink();
+    }
+
+    /// Fails the calls in flight, or returns them to the backlog if repeating them is safe.
+    pub fn abandon(mut self, end: &End, backlog: &mut Backlog) -> Option<Unsettled> {
+        let replaced = timed_out(&self.ledger);
+        let error = match end {
+            End::Closed(error) | End::Garbled(error) | End::Stalled(error) => error,
+            End::Replaced | End::Finished => &replaced,
+        };
+        let closed = matches!(end, End::Closed(_));
+        let mut pins = Vec::new();
+        let mut writes_unsettled = false;
+        for (index, mut call) in self.in_flight.drain(..).enumerate().rev() {
+            if call.span.start >= self.outbox.written() {
+                call.open_ops()
+                    .iter_mut()
+                    .filter(|op| op.sent != Sent::No)
+                    .for_each(Op::reset);
+            }
+            writes_unsettled |= call
+                .open_ops()
+                .iter()
+                .any(|op| op.sent != Sent::No && !op.command.is_read());
+            let may_retry = call.is_awaited()
+                && !call.retried
+                && match end {
+                    End::Stalled(_) => false,
+                    End::Garbled(_) => index != self.cursor.0,
+                    _ => true,
+                };
+            call.fail_open(&self.ledger, error, |op| {
+                may_retry
+                    && (op.sent == Sent::No
+                        || op.command.is_read()
+                        || (closed && op.command.is_blind()))
+            });
+            pins.append(&mut call.pins);
+            if call.open_ops().iter().any(|op| op.outcome.is_none()) {
+                call.ops[..call.answered]
+                    .iter_mut()
+                    .for_each(|op| op.sent = Sent::No);
+                call.retried = true;
+                backlog.calls.push_front(call);
+            } else {
+                backlog.release(call.ops.len());
+                if closed {
+                    pins.clear();
+                }
+                call.finish();
+            }
+        }
+        (writes_unsettled && !closed).then_some(Unsettled {
+            stream: self.stream,
+            pins,
+        })
+    }
+}
+
+/// Does what an outcome requires whether or not its caller is still there.
+#[inline]
+fn attend_to(op: &mut Op, queue: &Arc<Queue>) {
+    match &mut op.outcome {
+        Some(Err(error)) if error.server().is_none() => {
+            let error = error.clone();
+            queue.ledger.fail(op, error);
+        }
+        Some(Ok(Reply::Found(found))) if found.claim.is_some() && op.sent != Sent::No => {
+            let command = match op.command {
+                Command::Delete => return,
+                _ if found.is_placeholder() => Command::Discard(found.token),
+                _ if found.stale => Command::Reoffer(found.token),
+                // Storing the value again is the only way to undo a refresh claim.
+                _ => Command::Store {
+                    mode: Mode::Fill(found.token),
+                    raw: found.raw.clone(),
+                    exptime: found.ttl().unwrap_or(Ttl::secs(0)).exptime(),
+                },
+            };
+            let (queue, give_back) = (queue.clone(), Op::new(op.key.clone(), command));
+            if let Some(claim) = &mut found.claim {
+                claim.give_back = Some(Box::new(move || queue.post(give_back)));
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,211 @@
+//! The bounded queue between callers and the task that drives their connection.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Waker;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+use super::call::Call;
+use super::{Ledger, Pass};
+use crate::error::{Error, ErrorKind};
+use crate::wire::{Op, Reply};
+
+const MAX_OPS: usize = 32 * 1024;
+const MAX_VALUE_BYTES: usize = 16 << 20;
+
+pub(crate) struct Queue {
+    pub ledger: Arc<Ledger>,
+    state: Mutex<State>,
+    room: Notify,
+    /// Ops that the driver has taken and not yet answered.
+    pub(super) taken: AtomicUsize,
+}
+
+#[derive(Default)]
+struct State {
+    calls: VecDeque<Call>,
+    ops: usize,
+    value_bytes: usize,
+    epoch: u64,
+    /// While set, calls fail at once with this.
+    refusal: Option<Error>,
+    closing: bool,
+    /// Nothing is moving, so waiting for room would only pile up memory.
+    stuck: bool,
+    /// Set only while the driver wants to hear of new calls.
+    driver: Option<Waker>,
+}
+
+impl State {
+    fn is_full(&self) -> bool {
+        self.ops >= MAX_OPS || self.value_bytes >= MAX_VALUE_BYTES
+    }
+}
+
+impl Queue {
+    pub fn new(ledger: Arc<Ledger>) -> Queue {
+        Queue {
+            ledger,
+            state: Mutex::default(),
+            room: Notify::new(),
+            taken: AtomicUsize::new(0),
+        }
+    }
+
+    /// Sends `ops` and returns them with their outcomes. Safe to drop at any point.
+    #[inline]
+    pub async fn call(&self, ops: Vec<Op>, pass: Pass) -> Vec<Op> {
+        let (caller, answer) = oneshot::channel();
+        if let Some(call) = self.offer(Call::new(ops, pass, Some(caller))) {
+            Box::pin(self.wait_for_room(call)).await;
+        }
+        answer.await.unwrap_or_default()
+    }
+
+    /// Sends `op` if there is room, without waiting for its outcome.
+    pub fn post(&self, op: Op) {
+        if self.state.lock().refusal.is_none() {
+            self.offer(Call::new(
+                vec![op],
+                Pass::new(self.ledger.timeout, None),
+                None,
+            ));
+        }
+    }
+
+    /// Hands the call back if the queue is full.
+    #[inline]
+    fn offer(&self, mut call: Call) -> Option<Box<Call>> {
+        let mut state = self.state.lock();
+        let epoch = *call.pass.epoch.get_or_insert(state.epoch);
+        if epoch < state.epoch {
+            drop(state);
+            for op in &mut call.ops {
+                op.outcome.get_or_insert(Ok(Reply::Rerouted));
+            }
+            call.finish();
+        } else if let Some(refusal) = state.refusal.clone() {
+            drop(state);
+            call.fail(&self.ledger, &refusal);
+        } else if state.is_full() {
+            return Some(Box::new(call));
+        } else {
+            state.epoch = epoch;
+            state.ops += call.ops.len();
+            state.value_bytes += call.value_bytes;
+            state.calls.push_back(call);
+            let driver = state.driver.take();
+            drop(state);
+            if let Some(driver) = driver {
+                driver.wake();
+            }
+        }
+        None
+    }
+
+    async fn wait_for_room(&self, mut call: Box<Call>) {
+        loop {
+            let room = self.room.notified();
+            match self.offer(*call) {
+                Some(again) => call = again,
+                None => return,
+            }
+            if self.state.lock().stuck || timeout_at(call.pass.deadline, room).await.is_err() {
+                let message = "overloaded: the queue for this server is full";
+                return call.fail(&self.ledger, &Error::new(ErrorKind::Overloaded, message));
+            }
+        }
+    }
+
+    /// Moves every call to the empty `into`. If there is none, `driver` is woken by the next.
+    pub(super) fn take(&self, into: &mut VecDeque<Call>, driver: &Waker) {
+        let mut state = self.state.lock();
+        if state.calls.is_empty() {
+            state.driver.get_or_insert_with(|| driver.clone());
+            return;
+        }
+        let was_full = state.is_full();
+        std::mem::swap(&mut state.calls, into);
+        self.taken.fetch_add(state.ops, Ordering::Relaxed);
+        (state.ops, state.value_bytes) = (0, 0);
+        drop(state);
+        if was_full {
+            self.room.notify_waiters();
+        }
+    }
+
+    /// Removes the calls whose deadline is not after `now`, or all of them.
+    pub(super) fn remove_expired(&self, now: Option<Instant>) -> VecDeque<Call> {
+        let mut state = self.state.lock();
+        let expired = split_expired(&mut state.calls, now);
+        for call in &expired {
+            state.ops -= call.ops.len();
+            state.value_bytes -= call.value_bytes;
+        }
+        drop(state);
+        if !expired.is_empty() {
+            self.room.notify_waiters();
+        }
+        expired
+    }
+
+    /// Whether there are calls, and whether the queue is closing; wakes `driver` on a change.
+    pub(super) fn watch(&self, driver: &Waker) -> (bool, bool) {
+        let mut state = self.state.lock();
+        state.driver.get_or_insert_with(|| driver.clone());
+        (!state.calls.is_empty(), state.closing)
+    }
+
+    pub(super) fn set_stuck(&self, stuck: bool) {
+        let was_stuck = std::mem::replace(&mut self.state.lock().stuck, stuck);
+        if stuck && !was_stuck {
+            self.room.notify_waiters();
+        }
+    }
+
+    pub(super) fn shrink(&self) {
+        self.state.lock().calls.shrink_to(16);
+    }
+
+    /// Makes new calls fail at once with `refusal`, or lets them in again.
+    pub fn refuse(&self, refusal: Option<Error>) {
+        let mut state = self.state.lock();
+        if !state.closing {
+            state.refusal = refusal;
+        }
+    }
+
+    pub fn refusal(&self) -> Option<Error> {
+        self.state.lock().refusal.clone()
+    }
+
+    /// Refuses new calls, and has the driver stop when it has answered the others.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.closing = true;
+        state.refusal = Some(Error::closed());
+        let driver = state.driver.take();
+        drop(state);
+        if let Some(driver) = driver {
+            driver.wake();
+        }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.state.lock().ops + self.taken.load(Ordering::Relaxed)
+    }
+}
+
+pub(super) fn split_expired(calls: &mut VecDeque<Call>, now: Option<Instant>) -> VecDeque<Call> {
+    let is_expired = |call: &Call| now.is_none_or(|now| call.pass.deadline <= now);
+    if !calls.iter().any(is_expired) {
+        return VecDeque::new();
+    }
+    let expired;
+    (expired, *calls) = std::mem::take(calls).into_iter().partition(is_expired);
+    expired
+}

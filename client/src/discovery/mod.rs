@@ -1,0 +1,124 @@
+//! Following a fleet whose servers change by themselves, with [`Builder::discover`].
+//!
+//! A new list is used once it has stayed the same for [`Builder::damping`]. If a source fails, or
+//! its list is empty or invalid, the last good list stays.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let stubs = memshard_stub::Cluster::start(2).await?;
+//! # let (first_list, longer_list) = (vec![stubs[0].address()], stubs.addresses());
+//! let (servers, source) = tokio::sync::watch::channel(first_list);
+//! let cache = memshard::Client::builder().discover(source).await?;
+//! servers.send(longer_list)?;
+//! # Ok(()) }
+//! ```
+//!
+//! [`Builder::discover`]: crate::Builder::discover
+//! [`Builder::damping`]: crate::Builder::damping
+
+mod cluster_config;
+mod dns;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+pub use cluster_config::ClusterConfig;
+pub use dns::Dns;
+
+use crate::error::BoxError;
+use crate::layout::Layout;
+pub use crate::net::Network;
+use crate::routing::{Router, Step};
+
+/// Polling faster than this would only spin.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+
+/// A source of server lists.
+pub trait Discovery: Send + 'static {
+    /// The servers as they are now, written as for [`Client::connect`](crate::Client::connect).
+    fn servers(
+        &mut self,
+        network: &Network,
+    ) -> impl Future<Output = Result<Vec<String>, BoxError>> + Send;
+
+    /// Completes when the list may have changed; a source that polls sleeps here. The future may
+    /// be dropped early.
+    fn changed(&mut self) -> impl Future<Output = ()> + Send;
+}
+
+/// A list that the application feeds. If the sender is dropped, the last list stays.
+impl Discovery for watch::Receiver<Vec<String>> {
+    async fn servers(&mut self, _: &Network) -> Result<Vec<String>, BoxError> {
+        Ok(self.borrow_and_update().clone())
+    }
+
+    async fn changed(&mut self) {
+        if watch::Receiver::changed(self).await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+pub(crate) fn follow(
+    source: impl Discovery,
+    list: Vec<String>,
+    damping: Duration,
+    router: &Arc<Router>,
+) {
+    let network = router.context.network.clone();
+    router.spawn(keep_following(
+        source,
+        list,
+        damping,
+        network,
+        Arc::downgrade(router),
+    ));
+}
+
+async fn keep_following(
+    mut source: impl Discovery,
+    mut applied: Vec<String>,
+    damping: Duration,
+    network: Arc<Network>,
+    router: Weak<Router>,
+) {
+    // A list that differs from the one in use, and when it will have stood long enough.
+    let mut candidate: Option<(Vec<String>, Instant)> = None;
+    loop {
+        let due = candidate.as_ref().map(|(_, due)| *due);
+        tokio::select! {
+            () = source.changed() => {}
+            () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+        }
+        let list = match source.servers(&network).await {
+            Ok(list) if !list.is_empty() => list,
+            failed => {
+                let error = failed
+                    .err()
+                    .map_or_else(|| "the list is empty".to_owned(), |error| error.to_string());
+                tracing::warn!(error, "discovery failed; keeping the last good list");
+                applied.clone()
+            }
+        };
+        candidate.take_if(|(waiting, _)| *waiting != list);
+        if list == applied {
+            continue;
+        }
+        candidate.get_or_insert_with(|| (list, Instant::now() + damping));
+        let Some((list, _)) = candidate.take_if(|(_, due)| *due <= Instant::now()) else {
+            continue;
+        };
+        let Some(router) = router.upgrade() else {
+            return;
+        };
+        match router.change(Step::Follow, |_| Layout::from(&list)).await {
+            Ok(()) => applied = list,
+            Err(error) => {
+                tracing::warn!(%error, "a discovered list is invalid; keeping the last good one")
+            }
+        }
+    }
+}

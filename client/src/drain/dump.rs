@@ -1,0 +1,112 @@
+//! Lists a server's keys with `lru_crawler metadump`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memshard_ring::Address;
+use percent_encoding::percent_decode;
+use tokio::time::{Instant, sleep};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::{Dialer, Network, Session};
+
+const COMMAND: &str = "lru_crawler metadump hash";
+/// For the server's one crawler to come free, and for each line of a sparse table.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Entry {
+    pub key: Vec<u8>,
+    pub cas: u64,
+    pub size: u32,
+}
+
+pub(super) struct Dump {
+    session: Session,
+    name: Arc<str>,
+    /// When to stop asking a busy crawler; `None` once the dump has begun.
+    retry_until: Option<Instant>,
+}
+
+impl Dump {
+    pub async fn start(network: &Arc<Network>, address: &Address) -> Result<Dump> {
+        let name: Arc<str> = address.to_string().into();
+        let session = Dialer::new(network.clone(), address.clone())
+            .session()
+            .await;
+        let session = session.map_err(|error| error.on(&name))?;
+        let mut dump = Dump {
+            session,
+            name,
+            retry_until: Some(Instant::now() + PATIENCE),
+        };
+        dump.session.timeout = PATIENCE;
+        dump.request().await.map_err(|error| error.on(&dump.name))?;
+        Ok(dump)
+    }
+
+    async fn request(&mut self) -> Result<()> {
+        self.session.send(format!("{COMMAND}\r\n").as_bytes()).await
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Entry>> {
+        let entry = self.read_entry().await;
+        entry.map_err(|error| error.on(&self.name))
+    }
+
+    async fn read_entry(&mut self) -> Result<Option<Entry>> {
+        loop {
+            let line = match self.session.line().await {
+                Ok(line) => line,
+                Err(error) if self.retry_until.is_some() => {
+                    return Err(Session::explain(error, COMMAND));
+                }
+                Err(error) => return Err(error),
+            };
+            let is_busy = line.starts_with(b"BUSY") || line.starts_with(b"ERROR locked");
+            match line {
+                b"END" => return Ok(None),
+                // Newer servers begin with this.
+                b"OK" => {}
+                _ if line.starts_with(b"key=") => {
+                    self.retry_until = None;
+                    return parse(line).map(Some).ok_or_else(|| {
+                        Error::new(ErrorKind::Protocol, "a line of the key dump is malformed")
+                    });
+                }
+                _ if is_busy && self.retry_until.is_some_and(|end| Instant::now() < end) => {
+                    sleep(Duration::from_millis(200)).await;
+                    self.request().await?;
+                }
+                _ => return Err(Session::refusal(line)),
+            }
+        }
+    }
+}
+
+fn parse(line: &[u8]) -> Option<Entry> {
+    let field = |name: &[u8]| {
+        line.split(|&byte| byte == b' ')
+            .find_map(|field| field.strip_prefix(name))
+    };
+    let text = |name| std::str::from_utf8(field(name)?).ok();
+    Some(Entry {
+        key: percent_decode(field(b"key=")?).collect(),
+        cas: text(b"cas=")?.parse().ok()?,
+        size: text(b"size=")?.parse().ok()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn reads_the_lines_of_older_and_newer_servers() {
+        for end in ["", " flags=0"] {
+            let line = format!("key=a%2Fb%FF exp=-1 la=17 cas=3 fetch=no cls=1 size=63{end}");
+            let entry = super::parse(line.as_bytes()).unwrap();
+            assert_eq!(
+                (&entry.key[..], entry.cas, entry.size),
+                (&b"a/b\xFF"[..], 3, 63)
+            );
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The one error type.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+/// A result whose error defaults to [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error, as returned by codecs and discovery sources.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a call failed, on which server, and whether it may have been applied.
+///
+/// The message never holds a value or a credential.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    effect: Effect,
+    server: Option<Arc<str>>,
+    message: Cow<'static, str>,
+}
+
+/// The cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The key or prefix is empty, too long, holds a forbidden byte, or has no owner.
+    InvalidKey,
+    /// A server list, option or argument is wrong.
+    Config,
+    /// The value could not be encoded.
+    Encode,
+    /// The stored value is not of the type asked for.
+    Decode,
+    /// The value is larger than the server accepts.
+    TooLarge,
+    /// The server is down, or the connection was lost.
+    Unavailable,
+    /// The deadline passed.
+    Timeout,
+    /// The server's queue is full.
+    Overloaded,
+    /// The reply made no sense; the connection was replaced.
+    Protocol,
+    /// The server answered with an error of its own.
+    Server,
+    /// The server wants credentials, or refused them.
+    Authentication,
+    /// The TLS handshake failed.
+    Tls,
+    /// This server or proxy cannot do that.
+    Unsupported,
+    /// Other writers kept changing the key.
+    Contended,
+    /// The client was closed.
+    Closed,
+}
+
+/// What a failed call did to the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Effect {
+    /// The command never left this process.
+    NotSent,
+    /// The server answered, and the command was not applied.
+    Refused,
+    /// The command was sent and may have been applied.
+    Unknown,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Error {
+        Error(Arc::new(Details {
+            kind,
+            effect: Effect::NotSent,
+            server: None,
+            message: message.into(),
+        }))
+    }
+
+    pub(crate) fn config(cause: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::Config, cause.to_string())
+    }
+
+    pub(crate) fn closed() -> Error {
+        Error::new(ErrorKind::Closed, "the client is closed")
+    }
+
+    /// Quotes the start of a server's line, made safe to print.
+    pub(crate) fn quoting(kind: ErrorKind, what: &str, line: &[u8]) -> Error {
+        let start = &line[..line.len().min(100)];
+        Error::new(kind, format!("{what}: {}", start.escape_ascii()))
+    }
+
+    pub(crate) fn on(mut self, server: &Arc<str>) -> Error {
+        if self.0.server.is_none() {
+            Arc::make_mut(&mut self.0).server = Some(server.clone());
+        }
+        self
+    }
+
+    pub(crate) fn with_effect(mut self, effect: Effect) -> Error {
+        if self.0.effect != effect {
+            Arc::make_mut(&mut self.0).effect = effect;
+        }
+        self
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The cause, for matching.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the command was not sent, was refused, or may have been applied.
+    pub fn effect(&self) -> Effect {
+        self.0.effect
+    }
+
+    /// The server involved, if the call got as far as choosing one.
+    pub fn server(&self) -> Option<&str> {
+        self.0.server.as_deref()
+    }
+}
+
+impl ErrorKind {
+    /// A snake-case name, for metric labels and logs.
+    pub fn name(self) -> &'static str {
+        match self {
+            ErrorKind::InvalidKey => "invalid_key",
+            ErrorKind::Config => "config",
+            ErrorKind::Encode => "encode",
+            ErrorKind::Decode => "decode",
+            ErrorKind::TooLarge => "too_large",
+            ErrorKind::Unavailable => "unavailable",
+            ErrorKind::Timeout => "timeout",
+            ErrorKind::Overloaded => "overloaded",
+            ErrorKind::Protocol => "protocol",
+            ErrorKind::Server => "server",
+            ErrorKind::Authentication => "authentication",
+            ErrorKind::Tls => "tls",
+            ErrorKind::Unsupported => "unsupported",
+            ErrorKind::Contended => "contended",
+            ErrorKind::Closed => "closed",
+        }
+    }
+
+    /// Whether the cache failed, as opposed to the caller asking for something wrong.
+    pub(crate) fn is_outage(self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self,
+            Unavailable | Timeout | Overloaded | Protocol | Server | Authentication | Tls
+        )
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(server) = &self.0.server else {
+            return f.write_str(&self.0.message);
+        };
+        let effect = match (self.0.kind, self.0.effect) {
+            (ErrorKind::Decode, _) => "",
+            (_, Effect::NotSent) => " (not sent)",
+            (_, Effect::Refused) => " (refused)",
+            (_, Effect::Unknown) => " (outcome unknown: it may have been applied)",
+        };
+        write!(f, "{server}: {}{effect}", self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}

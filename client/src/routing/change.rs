@@ -1,0 +1,254 @@
+//! Building the first topology, and replacing it when the servers change.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use futures_util::future::join_all;
+use memshard_ring::{HashTag, Placement, Scheme};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use super::Router;
+use super::history::{Ending, Floors, History, Window};
+use super::marker::{self, Agreement, Intent};
+use super::topology::{Shards, Topology, distinct};
+use crate::connection::Pass;
+use crate::error::{Error, Result};
+use crate::floor::{Floor, Mark};
+use crate::layout::Layout;
+use crate::server::{Context, Server};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Prepare,
+    /// With handover, if the client has the option.
+    Switch,
+    /// The switch of a client that was built with its previous list, and has written nothing yet.
+    Resume,
+    /// Never with handover.
+    Follow,
+}
+
+/// Builds on a blocking thread, since a large ring takes milliseconds.
+pub(crate) async fn build_placement(
+    layout: Layout,
+    scheme: &Scheme,
+    tag: Option<HashTag>,
+) -> Result<Arc<Placement>> {
+    let (servers, scheme) = (
+        layout.servers?,
+        layout.scheme.unwrap_or_else(|| scheme.clone()),
+    );
+    let built = tokio::task::spawn_blocking(move || Placement::new(scheme, servers)).await;
+    Ok(Arc::new(
+        built
+            .map_err(Error::config)?
+            .map_err(Error::config)?
+            .with_hash_tag(tag),
+    ))
+}
+
+impl Router {
+    pub fn start(
+        placement: Arc<Placement>,
+        context: Context,
+        handover: Option<Duration>,
+    ) -> Result<Arc<Router>> {
+        let mut known = Vec::new();
+        let current = start_servers(placement, &mut known, &context)?;
+        let topology = Topology {
+            epoch: 0,
+            current,
+            history: History::default(),
+            next: None,
+        };
+        Ok(Arc::new(Router {
+            topology: ArcSwap::from_pointee(topology),
+            context,
+            handover,
+            servers: tokio::sync::Mutex::new(known),
+            background: Default::default(),
+            closing: false.into(),
+            busy: watch::Sender::new(()),
+        }))
+    }
+
+    /// Tells other clients that a change away from this client's list is not under way.
+    pub async fn declare_settled(&self) {
+        let current = &self.topology().current;
+        marker::cancel_if_from(&current.servers, current.placement.fingerprint()).await;
+    }
+
+    /// Moves to the layout that `edit` makes of the present one. If this fails or is dropped,
+    /// nothing has changed.
+    pub async fn change(
+        self: &Arc<Self>,
+        step: Step,
+        edit: impl FnOnce(&Placement) -> Layout,
+    ) -> Result<()> {
+        let mut known = self.servers.lock().await;
+        if self.is_closing() {
+            return Err(Error::closed());
+        }
+        let old = self.topology();
+        let was = &old.current.placement;
+        let placement = build_placement(edit(was), was.scheme(), was.hash_tag()).await?;
+        let (from, to) = (was.fingerprint(), placement.fingerprint());
+        let mut topology = Topology {
+            next: None,
+            ..Topology::clone(&old)
+        };
+        if from == to {
+            self.topology.store(Arc::new(topology));
+            return Ok(());
+        }
+        let shards = start_servers(placement, &mut known, &self.context)?;
+        let involved = distinct(old.current.servers.iter().chain(&shards.servers));
+        topology.epoch += 1;
+        match (step, self.handover) {
+            (Step::Prepare, None) => {
+                return Err(Error::config("preparing a change needs Builder::handover"));
+            }
+            (Step::Prepare, Some(_)) => {
+                let agreement = marker::agree(&involved, from, to, Intent::Prepare).await;
+                topology.next = Some((shards, agreement.aliases));
+                tracing::info!(%from, %to, "prepared for a change of servers");
+            }
+            (Step::Follow, _) | (_, None) => {
+                marker::cancel(&involved);
+                let floors = raise_floors(&shards.servers, old.epoch, None).await;
+                topology.switch(
+                    shards,
+                    Ending {
+                        floors,
+                        aliases: Default::default(),
+                        window: None,
+                    },
+                );
+                tracing::info!(%from, %to, "changed servers");
+            }
+            (_, Some(window)) => {
+                let prepared = old
+                    .next
+                    .as_ref()
+                    .is_some_and(|(next, _)| next.placement.fingerprint() == to);
+                let intent = Intent::Switch {
+                    window,
+                    may_join: prepared || step == Step::Resume,
+                };
+                let agreement = marker::agree(&involved, from, to, intent).await;
+                let read_until = Instant::now() + agreement.time_left.min(window);
+                let floors = raise_floors(&involved, old.epoch, Some(&agreement)).await;
+                report_incapable(&involved, &floors);
+                let write_until = Instant::now() + window * 2;
+                let window = Some(Window {
+                    servers: old.current.servers.clone(),
+                    read_until,
+                    write_until,
+                });
+                topology.switch(
+                    shards,
+                    Ending {
+                        floors,
+                        aliases: agreement.aliases,
+                        window,
+                    },
+                );
+                self.spawn(close_windows_at(write_until, Arc::downgrade(self)));
+                tracing::info!(%from, %to, window = ?agreement.time_left, "changed servers, with handover");
+            }
+        }
+        self.topology.store(Arc::new(topology));
+        Ok(())
+    }
+}
+
+impl Topology {
+    fn switch(&mut self, to: Shards, ending: Ending) {
+        let ended = std::mem::replace(&mut self.current, to);
+        self.history.push(&ended, ending);
+    }
+}
+
+/// Finds or starts a server for each entry of `placement`.
+fn start_servers(
+    placement: Arc<Placement>,
+    known: &mut Vec<Weak<Server>>,
+    context: &Context,
+) -> Result<Shards> {
+    known.retain(|server| server.strong_count() > 0);
+    let running: Vec<_> = known.iter().filter_map(Weak::upgrade).collect();
+    let mut servers = Vec::new();
+    for spec in placement.servers() {
+        servers.push(match running.iter().find(|server| server.is(spec)) {
+            Some(server) => server.clone(),
+            None => {
+                let server = Arc::new(Server::start(spec, context)?);
+                known.push(Arc::downgrade(&server));
+                server
+            }
+        });
+    }
+    Ok(Shards { placement, servers })
+}
+
+/// A floor on each server. One that does not answer now is measured before its first use.
+async fn raise_floors(
+    servers: &[Arc<Server>],
+    epoch: u64,
+    agreement: Option<&Agreement>,
+) -> Floors {
+    // Once the window has passed, the marker may be from an attempt that was rolled back.
+    let shared = agreement.filter(|agreement| !agreement.time_left.is_zero());
+    let mut raising = Vec::new();
+    for server in servers {
+        raising.push(async move {
+            let floor = Floor::default();
+            if let Ok(mut mark) = server
+                .read_mark(Pass::new(server.ledger.timeout / 2, Some(epoch)))
+                .await
+            {
+                if let (Mark::Counter { cas, .. }, Some(agreed)) = (
+                    &mut mark,
+                    shared.and_then(|shared| shared.cas.get(&server.id())),
+                ) {
+                    *cas = (*agreed).min(*cas);
+                }
+                floor.settle(mark);
+            }
+            (server.id(), Arc::new(floor))
+        });
+    }
+    join_all(raising).await.into_iter().collect()
+}
+
+fn report_incapable(servers: &[Arc<Server>], floors: &Floors) {
+    let has_no_counter = |server: &&Arc<Server>| {
+        floors.get(&server.id()).and_then(|floor| floor.mark()) == Some(Mark::NoCounter)
+    };
+    let names: Vec<&str> = servers
+        .iter()
+        .filter(has_no_counter)
+        .map(|server| &*server.ledger.name)
+        .collect();
+    if !names.is_empty() {
+        let servers = names.join(", ");
+        tracing::warn!(
+            servers,
+            "no handover on a proxy or a server without meta commands or CAS: its moved keys will miss"
+        );
+    }
+}
+
+async fn close_windows_at(moment: Instant, router: Weak<Router>) {
+    sleep_until(moment).await;
+    let Some(router) = router.upgrade() else {
+        return;
+    };
+    let _changing = router.servers.lock().await;
+    let mut topology = Topology::clone(&router.topology());
+    topology.history.close_windows(moment);
+    router.topology.store(Arc::new(topology));
+    tracing::info!("the handover has ended");
+}

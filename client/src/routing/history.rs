@@ -1,0 +1,227 @@
+//! Earlier placements: they say which items are leftovers, and where a moving key may still be.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memshard_ring::Placement;
+use tokio::time::Instant;
+
+use super::topology::{Shards, owner_index};
+use crate::floor::Floor;
+use crate::key::Key;
+use crate::server::Server;
+
+/// Placements remembered. Items from before the oldest count as leftovers, moved or not.
+const DEPTH: usize = 32;
+
+/// By server id.
+pub(super) type Floors = BTreeMap<u64, Arc<Floor>>;
+
+#[derive(Clone, Default)]
+pub(crate) struct History {
+    /// The latest first.
+    past: Vec<Past>,
+    /// The floors of forgotten placements, which now hold for every key.
+    bedrock: Floors,
+}
+
+#[derive(Clone)]
+struct Past {
+    placement: Arc<Placement>,
+    owners: Vec<u64>,
+    ending: Ending,
+    /// How many placements before this one had their owners deleted at for as long as it
+    /// lasted. A key that returns to one of those finds nothing stale there.
+    covers: usize,
+}
+
+/// How a placement gave way to the next.
+#[derive(Clone)]
+pub(super) struct Ending {
+    /// One for each server of the next placement.
+    pub floors: Floors,
+    pub aliases: Aliases,
+    pub window: Option<Window>,
+}
+
+#[derive(Clone)]
+pub(super) struct Window {
+    pub servers: Vec<Arc<Server>>,
+    pub read_until: Instant,
+    /// Later than `read_until`, because other clients' windows end after ours.
+    pub write_until: Instant,
+}
+
+/// Maps the ids of servers to one id per process, where a server is spelt in two ways.
+#[derive(Clone, Default)]
+pub(crate) struct Aliases(pub BTreeMap<u64, u64>);
+
+impl Aliases {
+    #[inline]
+    pub fn same(&self, a: u64, b: u64) -> bool {
+        a == b || self.0.get(&a).unwrap_or(&a) == self.0.get(&b).unwrap_or(&b)
+    }
+}
+
+/// An earlier owner of a key.
+pub(crate) struct Source<'t> {
+    pub server: &'t Server,
+    pub floor: Option<Arc<Floor>>,
+    pub readable: bool,
+}
+
+impl Past {
+    #[inline]
+    fn owner(&self, key: &Key) -> Option<u64> {
+        owner_index(&self.placement, key)
+            .ok()
+            .map(|index| self.owners[index])
+    }
+}
+
+impl History {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.past.is_empty()
+    }
+
+    /// The floor from when `key` last moved to `server`, leaving out the latest `skip` placements,
+    /// or from the server's overflowed journal if that is later.
+    pub fn floor(&self, key: &Key, server: &Server, skip: usize) -> Option<Arc<Floor>> {
+        let journal = &server.ledger.journal;
+        let overflow = journal
+            .has_overflowed()
+            .then(|| journal.overflow_floor(key))
+            .flatten();
+        let moved = self.floor_of_move(key, server.id(), skip).cloned();
+        overflow
+            .into_iter()
+            .chain(moved)
+            .max_by_key(|floor| floor.sequence)
+    }
+
+    fn floor_of_move(&self, key: &Key, mut id: u64, skip: usize) -> Option<&Arc<Floor>> {
+        for (age, past) in self.past.iter().enumerate().skip(skip) {
+            match past.owner(key) {
+                Some(owner) if past.ending.aliases.same(owner, id) => id = owner,
+                _ if self.past[age + 1..]
+                    .iter()
+                    .take(past.covers)
+                    .any(|older| older.owner(key) == Some(id)) => {}
+                _ => return past.ending.floors.get(&id),
+            }
+        }
+        self.bedrock.get(&id)
+    }
+
+    pub fn sources(&self, key: &Key, owner: &Server) -> Vec<Source<'_>> {
+        let mut sources: Vec<Source<'_>> = Vec::new();
+        // Once one placement cannot be read, the ones before it may be out of date.
+        let mut readable = true;
+        for (age, past) in self.past.iter().enumerate() {
+            let Some(window) = &past.ending.window else {
+                readable = false;
+                continue;
+            };
+            let Ok(index) = owner_index(&past.placement, key) else {
+                continue;
+            };
+            let server = &*window.servers[index];
+            let mut known = sources
+                .iter()
+                .map(|source| source.server.id())
+                .chain([owner.id()]);
+            if known.any(|id| {
+                self.past[..=age]
+                    .iter()
+                    .any(|past| past.ending.aliases.same(id, server.id()))
+            }) {
+                continue;
+            }
+            readable &= Instant::now() < window.read_until;
+            sources.push(Source {
+                server,
+                floor: self.floor(key, server, age + 1),
+                readable,
+            });
+        }
+        sources
+    }
+
+    /// The oldest first.
+    pub fn window_servers(&self) -> impl Iterator<Item = &Arc<Server>> {
+        let windows = self
+            .past
+            .iter()
+            .rev()
+            .filter_map(|past| past.ending.window.as_ref());
+        windows.flat_map(|window| &window.servers)
+    }
+
+    /// How long it is until the last window closes.
+    pub fn time_left(&self) -> std::time::Duration {
+        let ends = self
+            .past
+            .iter()
+            .filter_map(|past| Some(past.ending.window.as_ref()?.write_until));
+        ends.max()
+            .map(|end| end.saturating_duration_since(Instant::now()))
+            .unwrap_or_default()
+    }
+
+    /// Whether the latest change was a handover whose time for reading has passed.
+    #[cfg(feature = "drain")]
+    pub fn window_has_passed(&self) -> bool {
+        let window = self
+            .past
+            .first()
+            .and_then(|past| past.ending.window.as_ref());
+        window.is_some_and(|window| window.read_until <= Instant::now())
+    }
+
+    /// Adds the placement that has just ended.
+    pub(super) fn push(&mut self, ended: &Shards, ending: Ending) {
+        let owners: Vec<u64> = ended.servers.iter().map(|server| server.id()).collect();
+        let covers = match ending.window {
+            Some(_) => self
+                .past
+                .iter()
+                .take_while(|past| past.ending.window.is_some())
+                .count(),
+            None => 0,
+        };
+        // A later spell of the same placement tells all that an earlier one does, so a list
+        // that flaps does not fill the history.
+        if ending.window.is_none() && self.past.iter().all(|past| past.covers == 0) {
+            let fingerprint = ended.placement.fingerprint();
+            self.past.retain(|past| {
+                past.ending.window.is_some()
+                    || !past.ending.aliases.0.is_empty()
+                    || past.placement.fingerprint() != fingerprint
+            });
+        }
+        self.past.insert(
+            0,
+            Past {
+                placement: ended.placement.clone(),
+                owners,
+                ending,
+                covers,
+            },
+        );
+        if self.past.len() > DEPTH
+            && let Some(oldest) = self.past.pop()
+        {
+            // A server that is not among these came later, and has a later floor for every key.
+            self.bedrock = oldest.ending.floors;
+        }
+    }
+
+    pub(super) fn close_windows(&mut self, now: Instant) {
+        for past in &mut self.past {
+            past.ending
+                .window
+                .take_if(|window| window.write_until <= now);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! An immutable view of the servers: who owns a key now, who did, and who is about to.
+
+use std::sync::Arc;
+
+use futures_util::future::{join, join_all};
+use memshard_ring::Placement;
+
+use super::handover::Handover;
+use super::history::{Aliases, History, Source};
+use crate::connection::Pass;
+use crate::error::{Error, ErrorKind, Result};
+use crate::floor::Floor;
+use crate::key::Key;
+use crate::server::Server;
+use crate::wire::{Command, Op};
+
+#[derive(Clone)]
+pub(crate) struct Topology {
+    pub epoch: u64,
+    pub current: Shards,
+    pub history: History,
+    /// The layout that this client has prepared for.
+    pub next: Option<(Shards, Aliases)>,
+}
+
+/// A placement, with a running server for each entry of its list.
+#[derive(Clone)]
+pub(crate) struct Shards {
+    pub placement: Arc<Placement>,
+    pub servers: Vec<Arc<Server>>,
+}
+
+/// Everything that concerns one key besides its owner.
+pub(crate) struct Route<'t> {
+    pub floor: Option<Arc<Floor>>,
+    /// Earlier owners that may still hold it, the latest first.
+    pub sources: Vec<Source<'t>>,
+    pub next: Option<&'t Server>,
+}
+
+#[inline]
+pub(crate) fn owner_index(placement: &Placement, key: &Key) -> Result<usize> {
+    let hashed = if placement.scheme().hashes_prefix() {
+        key.bytes()
+    } else {
+        key.without_prefix()
+    };
+    placement
+        .owner(hashed)
+        .map_err(|why| Error::new(ErrorKind::InvalidKey, format!("the key \"{key}\": {why}")))
+}
+
+impl Shards {
+    pub fn owner(&self, key: &Key) -> Result<&Server> {
+        Ok(&self.servers[owner_index(&self.placement, key)?])
+    }
+}
+
+impl Topology {
+    pub fn route<'t>(&'t self, key: &Key, owner: &Server) -> Route<'t> {
+        let next = self.next.as_ref().and_then(|(next, aliases)| {
+            next.owner(key)
+                .ok()
+                .filter(|next| !aliases.same(owner.id(), next.id()))
+        });
+        Route {
+            floor: self.history.floor(key, owner, 0),
+            sources: self.history.sources(key, owner),
+            next,
+        }
+    }
+
+    /// Finds `op`'s owner, and returns it if one command to it is all that `op` needs. If the
+    /// key has no owner, `op` gets an outcome.
+    #[inline]
+    pub(super) fn direct_server(&self, op: &mut Op) -> Option<&Server> {
+        let index = match owner_index(&self.current.placement, &op.key) {
+            Ok(index) => index,
+            Err(error) => {
+                (op.owner, op.outcome) = (u32::MAX, Some(Err(error)));
+                return None;
+            }
+        };
+        op.owner = index as u32;
+        let owner = &*self.current.servers[index];
+        let is_plain = self.history.is_empty()
+            && self.next.is_none()
+            && !owner.ledger.journal.has_overflowed();
+        (is_plain || self.passes_unaided(op, owner)).then_some(owner)
+    }
+
+    fn passes_unaided(&self, op: &mut Op, owner: &Server) -> bool {
+        if let Command::Discard(_) = op.command {
+            return true;
+        }
+        let route = self.route(&op.key, owner);
+        let is_read = op.command.is_read();
+        if !route.sources.is_empty() || (route.next.is_some() && !is_read) {
+            return false;
+        }
+        let Some(floor) = route.floor else {
+            return true;
+        };
+        let Some(Ok(level)) = floor.mark().map(|mark| owner.level(&floor, mark, &op.key)) else {
+            return false;
+        };
+        op.floor = level;
+        // A read is checked afterwards. Other commands must not build on a leftover.
+        level == 0
+            || op.command.is_blind()
+            || (is_read && !op.obstructed)
+            || op.command.token().is_some_and(|token| token.cas > level)
+    }
+
+    /// Runs `ops` on all their servers at once.
+    pub(super) async fn fan_out(&self, ops: Vec<Op>, pass: Pass) -> Vec<Vec<Op>> {
+        let servers = &self.current.servers;
+        let share = (ops.len() + ops.len() / 4) / servers.len() + 2;
+        let mut direct: Vec<Vec<Op>> = servers.iter().map(|_| Vec::new()).collect();
+        let mut aided: Vec<Vec<Op>> = Vec::new();
+        let mut unowned = Vec::new();
+        for mut op in ops {
+            if self.direct_server(&mut op).is_some() {
+                let group = &mut direct[op.owner as usize];
+                if group.is_empty() {
+                    group.reserve(share);
+                }
+                group.push(op);
+            } else if op.outcome.is_some() {
+                unowned.push(op);
+            } else {
+                aided.resize_with(servers.len(), Vec::new);
+                aided[op.owner as usize].push(op);
+            }
+        }
+        let with_servers = |groups: Vec<Vec<Op>>| {
+            groups
+                .into_iter()
+                .zip(servers)
+                .filter(|(ops, _)| !ops.is_empty())
+        };
+        let direct = join_all(with_servers(direct).map(|(ops, server)| server.call(ops, pass)));
+        let aided = join_all(
+            with_servers(aided).map(|(ops, server)| Handover::run(self, server, ops, pass)),
+        );
+        let (mut done, aided) = join(direct, aided).await;
+        done.extend(aided);
+        done.extend((!unowned.is_empty()).then_some(unowned));
+        done
+    }
+
+    /// The servers that this client writes to, earlier owners before later ones.
+    pub fn all_servers(&self) -> Vec<Arc<Server>> {
+        let next = self.next.iter().flat_map(|(next, _)| &next.servers);
+        distinct(
+            self.history
+                .window_servers()
+                .chain(&self.current.servers)
+                .chain(next),
+        )
+    }
+}
+
+pub(super) fn distinct<'a>(servers: impl Iterator<Item = &'a Arc<Server>>) -> Vec<Arc<Server>> {
+    let mut seen = std::collections::HashSet::new();
+    servers
+        .filter(|server| seen.insert(server.id()))
+        .cloned()
+        .collect()
+}

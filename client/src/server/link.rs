@@ -1,0 +1,252 @@
+//! The task that keeps one endpoint connected and decides whether it is up.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Poll;
+use std::time::Duration;
+
+use memshard_ring::Picker;
+use tokio::time::{Instant, sleep};
+
+use super::fence::Fence;
+use crate::connection::{Backlog, End, Event, Pipeline, Queue};
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::{Boot, Dialer, Opened};
+
+/// Connections in a row that may end without answering a call before the endpoint is down.
+const MAX_FRUITLESS: u32 = 4;
+
+pub(super) struct Link {
+    backlog: Backlog,
+    dialer: Dialer,
+    health: Health,
+    fence: Option<Fence>,
+    boot: Option<Boot>,
+    connected_before: bool,
+}
+
+impl Link {
+    pub fn new(
+        queue: Arc<Queue>,
+        dialer: Dialer,
+        address: String,
+        seat: Option<(Arc<Picker>, usize)>,
+    ) -> Link {
+        Link {
+            backlog: Backlog::new(queue.clone()),
+            dialer,
+            health: Health {
+                queue,
+                address,
+                seat,
+                down_since: None,
+            },
+            fence: None,
+            boot: None,
+            connected_before: false,
+        }
+    }
+
+    pub async fn run(mut self) {
+        let mut replacement = None;
+        let mut fruitless = 0;
+        loop {
+            let opened = match replacement.take() {
+                Some(opened) => Ok(opened),
+                None => match self.open().await {
+                    Some(opened) => opened,
+                    None => return,
+                },
+            };
+            let failure = match opened {
+                Err(error) => Some(error),
+                Ok(opened) => {
+                    let mut pipeline = self.adopt(opened);
+                    let end = self.serve(&mut pipeline, &mut replacement).await;
+                    fruitless = if pipeline.was_fruitless() {
+                        fruitless + 1
+                    } else {
+                        0
+                    };
+                    let failure = match &end {
+                        End::Finished => return,
+                        End::Stalled(error) => Some(error.clone()),
+                        End::Closed(error) | End::Garbled(error) => {
+                            tracing::debug!(
+                                server = self.health.address,
+                                error = error.message(),
+                                "connection lost"
+                            );
+                            (fruitless >= MAX_FRUITLESS).then(|| error.clone())
+                        }
+                        End::Replaced => None,
+                    };
+                    // First, so that a caller who hears of the failure finds the server down.
+                    failure
+                        .iter()
+                        .for_each(|error| self.health.mark_down(error));
+                    self.fence = pipeline.abandon(&end, &mut self.backlog).map(Fence::raise);
+                    failure
+                }
+            };
+            if !self.wait_to_redial(failure).await {
+                return;
+            }
+        }
+    }
+
+    /// False if the client has no more use for this endpoint.
+    async fn wait_to_redial(&mut self, failure: Option<Error>) -> bool {
+        let Some(error) = failure else {
+            // A server that closes idle connections is left alone until there is work.
+            let journal = &self.backlog.queue.ledger.journal;
+            return self.fence.is_some()
+                || journal.len() > 0
+                || poll_fn(|cx| self.backlog.poll_calls(cx)).await;
+        };
+        self.health.mark_down(&error);
+        self.backlog.fail_all(&error);
+        tokio::select! {
+            () = sleep(self.health.backoff(&error)) => true,
+            () = finished(&self.backlog) => false,
+        }
+    }
+
+    /// Dials, expiring the calls that wait meanwhile. `None` if the client has closed.
+    async fn open(&mut self) -> Option<Result<Opened>> {
+        let ledger = self.backlog.queue.ledger.clone();
+        let began = Instant::now();
+        let mut opening = pin!(async {
+            let opened = self.dialer.open().await?;
+            if let Some(fence) = self.fence.take() {
+                fence.wait().await;
+            }
+            Ok(opened)
+        });
+        loop {
+            tokio::select! {
+                biased;
+                opened = &mut opening => return Some(opened),
+                () = finished(&self.backlog) => return None,
+                () = sleep(ledger.tick()) => {}
+            }
+            let waited = began.elapsed();
+            self.backlog
+                .expire(Instant::now(), waited >= ledger.timeout / 8, || {
+                    if ledger.is_stall(waited, true) {
+                        self.health
+                            .mark_down(&Error::new(ErrorKind::Timeout, "connecting timed out"));
+                    }
+                });
+        }
+    }
+
+    fn adopt(&mut self, opened: Opened) -> Pipeline {
+        let ledger = self.backlog.queue.ledger.clone();
+        if std::mem::replace(&mut self.connected_before, true) {
+            ledger.tally.reconnects.fetch_add(1, Ordering::Relaxed);
+        }
+        if let Some(boot) = opened.boot.filter(|_| !ledger.several_endpoints)
+            && self
+                .boot
+                .replace(boot)
+                .is_none_or(|before| boot.is_restart_of(before))
+        {
+            ledger
+                .boot
+                .store(boot.pid << 32 ^ boot.started, Ordering::Release);
+        }
+        tracing::debug!(server = self.health.address, dialect = ?opened.dialect, "connected");
+        self.health.mark_up();
+        Pipeline::new(opened.stream, opened.dialect, ledger)
+    }
+
+    /// A firewall may have forgotten the connection, or the server may just be slow. So a
+    /// suspect connection keeps running while a second one is dialled, and the first to answer wins.
+    async fn serve(&mut self, pipeline: &mut Pipeline, replacement: &mut Option<Opened>) -> End {
+        let mut event = pipeline.run(&mut self.backlog).await;
+        loop {
+            if let Event::Ended(end) = event {
+                return end;
+            }
+            event = tokio::select! {
+                biased;
+                event = pipeline.run(&mut self.backlog) => event,
+                opened = self.dialer.open() => {
+                    *replacement = opened.ok().filter(|_| pipeline.is_still_suspect());
+                    if replacement.is_some() {
+                        return End::Replaced;
+                    }
+                    pipeline.run(&mut self.backlog).await
+                }
+            };
+        }
+    }
+}
+
+/// Completes when the queue is closed and empty.
+fn finished(backlog: &Backlog) -> impl Future<Output = ()> {
+    poll_fn(|cx| match backlog.poll_calls(cx) {
+        Poll::Ready(false) => Poll::Ready(()),
+        _ => Poll::Pending,
+    })
+}
+
+struct Health {
+    queue: Arc<Queue>,
+    address: String,
+    /// This endpoint's place in its server's balancer.
+    seat: Option<(Arc<Picker>, usize)>,
+    down_since: Option<Instant>,
+}
+
+impl Health {
+    fn mark_down(&mut self, cause: &Error) {
+        let refusal = match cause.kind() {
+            ErrorKind::Authentication | ErrorKind::Tls => cause.clone(),
+            _ => Error::new(
+                ErrorKind::Unavailable,
+                format!("the server is down: {}", cause.message()),
+            ),
+        };
+        self.queue.refuse(Some(refusal.on(&self.queue.ledger.name)));
+        if self.down_since.is_none() {
+            self.down_since = Some(Instant::now());
+            self.seat
+                .iter()
+                .for_each(|(picker, index)| picker.set_down(*index, true));
+            tracing::warn!(
+                server = self.address,
+                error = cause.message(),
+                "server is down"
+            );
+        }
+    }
+
+    fn mark_up(&mut self) {
+        if let Some(since) = self.down_since.take() {
+            self.queue.refuse(None);
+            self.seat
+                .iter()
+                .for_each(|(picker, index)| picker.set_down(*index, false));
+            tracing::info!(server = self.address, outage = ?since.elapsed(), "server is up");
+        }
+        self.queue.ledger.journal.work.notify_one();
+    }
+
+    /// Grows with the outage. Trying again sooner does not mend a wrong password or certificate.
+    fn backoff(&self, cause: &Error) -> Duration {
+        let outage = self
+            .down_since
+            .map_or(Duration::ZERO, |since| since.elapsed());
+        let (shortest, longest) = match cause.kind() {
+            ErrorKind::Authentication | ErrorKind::Tls => (2000, 10_000),
+            _ if outage > Duration::from_secs(60) => (3000, 3000),
+            _ => (40, 500),
+        };
+        let ceiling = (outage.as_millis() as u64 / 2).clamp(shortest, longest);
+        Duration::from_millis(fastrand::u64(ceiling / 2..=ceiling))
+    }
+}

@@ -1,0 +1,140 @@
+//! What the client has been doing, server by server.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use crate::client::Client;
+use crate::error::ErrorKind;
+use crate::server::Server;
+
+/// This client's view of one server. Counts run from when the server joined the list.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ServerSnapshot {
+    /// The server's name, or else its address.
+    pub server: String,
+    /// Whether calls reach it.
+    pub state: ServerState,
+    /// Keys that were read and found.
+    pub hits: u64,
+    /// Keys that were read and not found.
+    pub misses: u64,
+    /// Keys whose call failed, including reads that were reported as misses.
+    pub errors: BTreeMap<ErrorKind, u64>,
+    /// Commands that are queued or await their reply.
+    pub in_flight: usize,
+    /// Connections made after the first.
+    pub reconnects: u64,
+    /// Keys whose write failed, and that are yet to be deleted.
+    pub pending_deletes: usize,
+    /// From the start of a call to its reply, over the last one to two minutes; `None` if there
+    /// was no reply in that time.
+    pub latency: Option<Latency>,
+}
+
+/// Whether calls reach a server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ServerState {
+    /// Nothing is known to be wrong.
+    Up,
+    /// Some of its endpoints are down.
+    Degraded,
+    /// Calls fail at once, until a probe succeeds.
+    Down,
+}
+
+/// Percentiles, to two significant figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Latency {
+    /// The median.
+    pub p50: Duration,
+    /// The 90th percentile.
+    pub p90: Duration,
+    /// The 99th percentile.
+    pub p99: Duration,
+    /// The slowest.
+    pub max: Duration,
+}
+
+impl Client {
+    /// Counters and state for each server, in the order of the list. It uses no network.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.get::<String>("absent").await?;
+    /// assert_eq!(cache.snapshot()[0].misses, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn snapshot(&self) -> Vec<ServerSnapshot> {
+        let current = &self.shared.router.topology().current;
+        let listed = current.placement.servers().iter().zip(&current.servers);
+        listed
+            .map(|(spec, server)| ServerSnapshot::of(spec.id(), server))
+            .collect()
+    }
+
+    /// Hands a [`snapshot`](Self::snapshot) to the recorder of the `metrics` crate. Call it
+    /// before each scrape, or on a timer. Needs the `metrics` feature.
+    ///
+    /// Every metric has a `server` label. The counters are `memshard_hits_total`,
+    /// `memshard_misses_total`, `memshard_errors_total` (by `kind`) and
+    /// `memshard_reconnects_total`. The gauges are `memshard_up`, `memshard_in_flight`,
+    /// `memshard_pending_deletes` and `memshard_latency_seconds` (by `quantile`).
+    #[cfg(feature = "metrics")]
+    pub fn record_metrics(&self) {
+        use metrics::{counter, gauge};
+
+        for snapshot in self.snapshot() {
+            let server = || snapshot.server.clone();
+            counter!("memshard_hits_total", "server" => server()).absolute(snapshot.hits);
+            counter!("memshard_misses_total", "server" => server()).absolute(snapshot.misses);
+            counter!("memshard_reconnects_total", "server" => server())
+                .absolute(snapshot.reconnects);
+            for (kind, count) in &snapshot.errors {
+                counter!("memshard_errors_total", "server" => server(), "kind" => kind.name())
+                    .absolute(*count);
+            }
+            gauge!("memshard_up", "server" => server())
+                .set(u8::from(snapshot.state != ServerState::Down));
+            gauge!("memshard_in_flight", "server" => server()).set(snapshot.in_flight as f64);
+            gauge!("memshard_pending_deletes", "server" => server())
+                .set(snapshot.pending_deletes as f64);
+            if let Some(Latency { p50, p90, p99, max }) = snapshot.latency {
+                for (quantile, time) in [("0.5", p50), ("0.9", p90), ("0.99", p99), ("1", max)] {
+                    gauge!("memshard_latency_seconds", "server" => server(), "quantile" => quantile).set(time);
+                }
+            }
+        }
+    }
+}
+
+impl ServerSnapshot {
+    fn of(name: &str, server: &Server) -> ServerSnapshot {
+        let (tally, queues) = (&server.ledger.tally, server.queues());
+        let latency = tally.latency.lock().quantiles([0.5, 0.9, 0.99, 1.0]);
+        ServerSnapshot {
+            server: name.to_owned(),
+            state: match queues
+                .iter()
+                .filter(|queue| queue.refusal().is_some())
+                .count()
+            {
+                0 => ServerState::Up,
+                down if down < queues.len() => ServerState::Degraded,
+                _ => ServerState::Down,
+            },
+            hits: tally.hits.load(Ordering::Relaxed),
+            misses: tally.misses.load(Ordering::Relaxed),
+            errors: tally.errors.lock().clone(),
+            in_flight: queues.iter().map(|queue| queue.in_flight()).sum(),
+            reconnects: tally.reconnects.load(Ordering::Relaxed),
+            pending_deletes: server.ledger.journal.len(),
+            latency: latency.map(|[p50, p90, p99, max]| Latency { p50, p90, p99, max }),
+        }
+    }
+}

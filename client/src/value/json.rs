@@ -1,0 +1,50 @@
+//! Any serde type, stored as JSON.
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Decode, Encode, Raw, unflagged};
+use crate::error::BoxError;
+
+/// Stores the value inside as JSON text, with no flags. Needs the `serde` feature.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let stub = memshard_stub::Stub::start().await?;
+/// # let cache = memshard::Client::connect([stub.address()]).await?;
+/// use memshard::{Json, Ttl};
+///
+/// cache.set("primes", Json([2, 3, 5]), Ttl::secs(60)).await?;
+/// assert_eq!(cache.get("primes").await?, Some(Json(vec![2, 3, 5])));
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> Encode for Json<T> {
+    fn encode(&self) -> Result<Raw, BoxError> {
+        Ok(Bytes::from(serde_json::to_vec(&self.0)?).into())
+    }
+}
+
+impl<T: DeserializeOwned> Decode for Json<T> {
+    fn decode(raw: Raw) -> Result<Json<T>, BoxError> {
+        // serde's own message can quote the value, and errors end up in logs.
+        serde_json::from_slice(&unflagged(raw)?)
+            .map(Json)
+            .map_err(|error| {
+                let what = if error.is_data() {
+                    "has another shape"
+                } else {
+                    "is malformed"
+                };
+                format!(
+                    "the JSON {what}, at line {}, column {}",
+                    error.line(),
+                    error.column()
+                )
+                .into()
+            })
+    }
+}

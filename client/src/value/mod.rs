@@ -1,0 +1,106 @@
+//! Turning Rust values into stored bytes and flags, and back.
+
+#[cfg(feature = "serde")]
+mod json;
+mod packing;
+mod plain;
+
+use bytes::Bytes;
+
+#[cfg(feature = "serde")]
+pub use json::Json;
+pub(crate) use packing::{Packing, is_compressed};
+
+use crate::error::{BoxError, Error, ErrorKind, Result};
+
+/// A value as memcached holds it: bytes, and 32 flag bits that are the client's to use.
+///
+/// Store or read this type to work with the flags of clients in other languages.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Raw {
+    /// The value.
+    pub bytes: Bytes,
+    /// Zero for every built-in type. Bit 15 is reserved for compression.
+    pub flags: u32,
+}
+
+impl From<Bytes> for Raw {
+    fn from(bytes: Bytes) -> Raw {
+        Raw { bytes, flags: 0 }
+    }
+}
+
+/// A type that can be stored. Strings, bytes and integers are stored as plain text with no flags.
+///
+/// ```
+/// use memshard::{BoxError, Decode, Encode, Raw};
+///
+/// struct Celsius(f64);
+///
+/// impl Encode for Celsius {
+///     fn encode(&self) -> Result<Raw, BoxError> {
+///         self.0.to_string().encode()
+///     }
+/// }
+///
+/// impl Decode for Celsius {
+///     fn decode(raw: Raw) -> Result<Self, BoxError> {
+///         Ok(Celsius(String::decode(raw)?.parse()?))
+///     }
+/// }
+///
+/// assert_eq!(Celsius::decode(Celsius(21.5).encode()?)?.0, 21.5);
+/// # Ok::<(), BoxError>(())
+/// ```
+pub trait Encode {
+    /// The bytes and flags to store.
+    fn encode(&self) -> Result<Raw, BoxError>;
+
+    /// As [`encode`](Self::encode). Override it if owning the value saves a copy.
+    fn into_raw(self) -> Result<Raw, BoxError>
+    where
+        Self: Sized,
+    {
+        self.encode()
+    }
+}
+
+/// A type that can be read. See [`Encode`] for an example.
+///
+/// [`Bytes`], `Vec<u8>` and [`Raw`] accept any item. Strings, integers and JSON refuse one whose
+/// flags are not zero, since another client may have serialised or compressed it.
+pub trait Decode: Sized {
+    /// The value that `raw` stands for.
+    fn decode(raw: Raw) -> Result<Self, BoxError>;
+}
+
+pub(crate) fn encode_error(cause: BoxError) -> Error {
+    Error::new(
+        ErrorKind::Encode,
+        format!("the value cannot be encoded: {cause}"),
+    )
+}
+
+#[inline]
+pub(crate) fn decode<T: Decode>(raw: Raw) -> Result<T> {
+    T::decode(raw)
+        .map_err(|cause| decode_error(format_args!("as {}: {cause}", std::any::type_name::<T>())))
+}
+
+#[cold]
+pub(crate) fn decode_error(why: std::fmt::Arguments<'_>) -> Error {
+    Error::new(ErrorKind::Decode, format!("the value cannot be read {why}"))
+        .with_effect(crate::Effect::Refused)
+}
+
+/// The bytes of an item that no client has marked as being in a format of its own.
+#[inline]
+fn unflagged(raw: Raw) -> Result<Bytes, BoxError> {
+    match raw.flags {
+        0 => Ok(raw.bytes),
+        flags => Err(format!(
+            "it has the flags {flags:#x}, so it is in another client's format; read it as Raw"
+        )
+        .into()),
+    }
+}

@@ -1,0 +1,137 @@
+//! Commands for servers rather than keys.
+//!
+//! Each runs on a connection of its own, because a proxy answers most of them by closing it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use crate::client::Client;
+use crate::error::{Error, Result};
+use crate::key::is_one_word;
+use crate::net::{Dialer, Session};
+use crate::server::Server;
+
+/// One server's answer to [`Client::stats`], [`Client::version`] or [`Client::flush`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ServerReply<T> {
+    /// The address that was asked. A server with several endpoints answers once for each.
+    pub address: String,
+    /// What it answered.
+    pub result: Result<T>,
+}
+
+#[derive(Clone, Copy)]
+enum Request<'a> {
+    Stats(&'a str),
+    Version,
+    Flush,
+}
+
+type Fields = BTreeMap<String, String>;
+
+impl Client {
+    /// Each server's statistics, in the order of the list. `group` is empty for the general
+    /// ones, or a word such as `settings`, `items` or `slabs`.
+    pub async fn stats(&self, group: &str) -> Result<Vec<ServerReply<BTreeMap<String, String>>>> {
+        if group.len() > 250 || !is_one_word(group.as_bytes()) {
+            return Err(Error::config(
+                "a statistics group is one word of at most 250 bytes, without a space, CR, LF or NUL",
+            ));
+        }
+        Ok(self
+            .ask_all(
+                &self.shared.router.topology().current.servers,
+                Request::Stats(group),
+                |stats| stats,
+            )
+            .await)
+    }
+
+    /// Each server's version, in the order of the list.
+    pub async fn version(&self) -> Vec<ServerReply<String>> {
+        let version = |fields: Fields| fields.into_values().collect();
+        self.ask_all(
+            &self.shared.router.topology().current.servers,
+            Request::Version,
+            version,
+        )
+        .await
+    }
+
+    /// Empties every server: all keys, whatever their prefix or application. During a handover
+    /// that includes the servers that are leaving or about to join.
+    pub async fn flush(&self) -> Vec<ServerReply<()>> {
+        self.shared.flights.detach_all();
+        let topology = self.shared.router.topology();
+        let servers = topology.all_servers();
+        if topology.history.window_servers().next().is_some() {
+            // The second flush removes what was copied between two servers during the first.
+            self.ask_all(&servers, Request::Flush, drop).await;
+        }
+        self.ask_all(&servers, Request::Flush, drop).await
+    }
+
+    async fn ask_all<T>(
+        &self,
+        servers: &[Arc<Server>],
+        request: Request<'_>,
+        convert: fn(Fields) -> T,
+    ) -> Vec<ServerReply<T>> {
+        let _open = self.shared.router.hold_open();
+        let mut asking = Vec::new();
+        for endpoint in servers.iter().flat_map(|server| &server.endpoints) {
+            asking.push(async move {
+                let address = endpoint.address.to_string();
+                let mut dialer = Dialer::new(
+                    self.shared.router.context.network.clone(),
+                    endpoint.address.clone(),
+                );
+                let result = match self.shared.router.is_closing() {
+                    true => Err(Error::closed()),
+                    false => request
+                        .ask(&mut dialer)
+                        .await
+                        .map_err(|error| error.on(&address.as_str().into())),
+                };
+                ServerReply {
+                    address,
+                    result: result.map(convert),
+                }
+            });
+        }
+        join_all(asking).await
+    }
+}
+
+impl Request<'_> {
+    async fn ask(self, dialer: &mut Dialer) -> Result<Fields> {
+        let mut session = dialer.session().await?;
+        let line = match self {
+            Request::Stats("") => "stats\r\n".to_owned(),
+            Request::Stats(group) => format!("stats {group}\r\n"),
+            Request::Version => "version\r\n".to_owned(),
+            Request::Flush => "flush_all\r\n".to_owned(),
+        };
+        session.send(line.as_bytes()).await?;
+        let answer = match self {
+            Request::Version => {
+                session
+                    .line()
+                    .await
+                    .and_then(|line| match line.strip_prefix(b"VERSION ") {
+                        Some(version) => Ok([(
+                            String::new(),
+                            String::from_utf8_lossy(version).into_owned(),
+                        )]
+                        .into()),
+                        None => Err(Session::refusal(line)),
+                    })
+            }
+            _ => session.read_stats().await,
+        };
+        answer.map_err(|error| Session::explain(error, line.trim_end()))
+    }
+}

@@ -1,0 +1,284 @@
+//! Writes that depend on what is stored. memcached takes a lease's placeholder for an item, so
+//! each of these has to see through one.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Cas;
+use crate::client::Client;
+use crate::connection::Pass;
+use crate::error::{Effect, Error, ErrorKind, Result};
+use crate::key::Key;
+use crate::ttl::Ttl;
+use crate::value::{self, Decode, Encode};
+use crate::wire::{Command, Found, Mode, Reply};
+
+/// Tries for a step that loses only to a rare race.
+const FEW_ATTEMPTS: usize = 16;
+const UPDATE_ATTEMPTS: u64 = 200;
+
+impl Client {
+    /// Stores a value only if there is none, and says whether it did.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// assert!(cache.add("lock", "mine", Ttl::secs(30)).await?);
+    /// assert!(!cache.add("lock", "yours", Ttl::secs(30)).await?);
+    /// # Ok(()) }
+    /// ```
+    pub async fn add(&self, key: impl AsRef<[u8]>, value: impl Encode, ttl: Ttl) -> Result<bool> {
+        let (key, add) = (self.key(key)?, self.store_command(Mode::Add, value, ttl)?);
+        let _open = self.shared.router.hold_open();
+        self.add_over_placeholder(&key, add, self.pass()).await
+    }
+
+    async fn add_over_placeholder(&self, key: &Key, add: Command, pass: Pass) -> Result<bool> {
+        for _ in 0..FEW_ATTEMPTS {
+            if self.store(key, add.clone(), pass).await? {
+                return Ok(true);
+            }
+            let Some(found) = self.find(key, Command::Peek, pass).await? else {
+                continue;
+            };
+            if found.is_current() {
+                break;
+            }
+            let mut fill = add.clone();
+            if let Command::Store { mode, .. } = &mut fill {
+                *mode = Mode::Fill(found.token);
+            }
+            if self.store(key, fill, pass).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Stores a value only if there already is one, and says whether it did.
+    pub async fn replace(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl Encode,
+        ttl: Ttl,
+    ) -> Result<bool> {
+        let (key, replace) = (
+            self.key(key)?,
+            self.store_command(Mode::Replace, value, ttl)?,
+        );
+        let (_open, pass) = (self.shared.router.hold_open(), self.pass());
+        // If the look fails the store goes ahead, so that its failure too is remembered.
+        if let Ok(None) = self.find_current(&key, pass).await {
+            return Ok(false);
+        }
+        self.store(&key, replace, pass).await
+    }
+
+    /// Stores a value only if it has not changed since [`get_item`](Self::get_item) gave `cas`,
+    /// and says whether it did. [`update`](Self::update) runs the whole loop.
+    pub async fn cas(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl Encode,
+        ttl: Ttl,
+        cas: Cas,
+    ) -> Result<bool> {
+        let (key, command) = (
+            self.key(key)?,
+            self.store_command(Mode::Cas(cas.0), value, ttl)?,
+        );
+        self.store(&key, command, self.pass()).await
+    }
+
+    /// Stores what `change` makes of the present value, and returns it.
+    ///
+    /// If another writer gets in between, `change` runs again on the newer value; after 200
+    /// tries the error is [`ErrorKind::Contended`]. Callers in one process take turns.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// let add_tea = |cart: Option<String>| cart.unwrap_or_default() + "tea;";
+    /// cache.update("cart", Ttl::secs(60), add_tea).await?;
+    /// assert_eq!(cache.update("cart", Ttl::secs(60), add_tea).await?, "tea;tea;");
+    /// # Ok(()) }
+    /// ```
+    pub async fn update<T: Encode + Decode>(
+        &self,
+        key: impl AsRef<[u8]>,
+        ttl: Ttl,
+        mut change: impl FnMut(Option<T>) -> T,
+    ) -> Result<T> {
+        let key = self.key(key)?;
+        let _open = self.shared.router.hold_open();
+        let _turn = self.shared.updating.lock(&key).await;
+        for attempt in 0..UPDATE_ATTEMPTS {
+            let pass = self.pass();
+            let found = self.find(&key, Command::Look, pass).await?;
+            let current = found.as_ref().filter(|found| found.is_current());
+            let value = change(
+                current
+                    .map(|found| self.decode(&key, found.raw.clone()))
+                    .transpose()?,
+            );
+            let mode = found
+                .as_ref()
+                .map_or(Mode::Add, |found| Mode::Cas(found.token));
+            let command = self.store_command(mode, &value, ttl)?;
+            if self.store(&key, command, pass).await? {
+                return Ok(value);
+            }
+            if attempt > 0 {
+                tokio::time::sleep(Duration::from_micros(fastrand::u64(
+                    ..=attempt.min(20) * 250,
+                )))
+                .await;
+            }
+        }
+        Err(self.contended(&key))
+    }
+
+    /// Adds bytes to the end of a value, and says whether it did. It does not if there is no
+    /// value, or if the result would be too large.
+    pub async fn append(&self, key: impl AsRef<[u8]>, bytes: impl AsRef<[u8]>) -> Result<bool> {
+        let (key, bytes) = (self.key(key)?, Bytes::copy_from_slice(bytes.as_ref()));
+        self.concatenate(key, Mode::Append, bytes).await
+    }
+
+    /// As [`append`](Self::append), at the start.
+    pub async fn prepend(&self, key: impl AsRef<[u8]>, bytes: impl AsRef<[u8]>) -> Result<bool> {
+        let (key, bytes) = (self.key(key)?, Bytes::copy_from_slice(bytes.as_ref()));
+        self.concatenate(key, Mode::Prepend, bytes).await
+    }
+
+    async fn concatenate(&self, key: Key, mode: Mode, bytes: Bytes) -> Result<bool> {
+        let (_open, pass) = (self.shared.router.hold_open(), self.pass());
+        let Some(before) = self.find_current(&key, pass).await? else {
+            return Ok(false);
+        };
+        if value::is_compressed(before.raw.flags) {
+            let error = Error::new(
+                ErrorKind::Unsupported,
+                "bytes cannot be added to a compressed value",
+            );
+            return Err(self.shared.router.blame(&key, error));
+        }
+        let added = bytes.len();
+        if !self
+            .store(
+                &key,
+                Command::Store {
+                    mode,
+                    raw: bytes.into(),
+                    exptime: 0,
+                },
+                pass,
+            )
+            .await?
+        {
+            return Ok(false);
+        }
+        // If the value gave way to a placeholder in between, the fragment now poses as all of it.
+        if before.len > 0
+            && let Ok(Some(after)) = self.find_current(&key, pass).await
+            && after.len as usize == added
+        {
+            let discarded = self
+                .shared
+                .router
+                .run_one(key, Command::Discard(after.token), pass)
+                .await;
+            return Ok(!matches!(discarded, Ok(Reply::Done)));
+        }
+        Ok(true)
+    }
+
+    /// Adds to a counter and returns the sum, or `None` if there is no counter. It wraps at 2⁶⁴.
+    pub async fn incr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
+        let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
+        self.count(&key, Command::Count { delta, down: false }, self.pass())
+            .await
+    }
+
+    /// Subtracts from a counter and returns the rest, or `None` if there is no counter. It stops
+    /// at zero.
+    pub async fn decr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
+        let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
+        self.count(&key, Command::Count { delta, down: true }, self.pass())
+            .await
+    }
+
+    /// As [`incr`](Self::incr), but a missing counter starts from zero, with `ttl`. An existing
+    /// one keeps its lifetime.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// assert_eq!(cache.incr_or_create("requests", 1, Ttl::secs(60)).await?, 1);
+    /// assert_eq!(cache.incr_or_create("requests", 1, Ttl::secs(60)).await?, 2);
+    /// # Ok(()) }
+    /// ```
+    pub async fn incr_or_create(&self, key: impl AsRef<[u8]>, delta: u64, ttl: Ttl) -> Result<u64> {
+        let (key, _open, pass) = (self.key(key)?, self.shared.router.hold_open(), self.pass());
+        for _ in 0..FEW_ATTEMPTS {
+            if let Some(sum) = self
+                .count(&key, Command::Count { delta, down: false }, pass)
+                .await?
+            {
+                return Ok(sum);
+            }
+            if self
+                .add_over_placeholder(&key, self.store_command(Mode::Add, delta, ttl)?, pass)
+                .await?
+            {
+                return Ok(delta);
+            }
+        }
+        Err(self.contended(&key))
+    }
+
+    async fn count(&self, key: &Key, command: Command, pass: Pass) -> Result<Option<u64>> {
+        for _ in 0..FEW_ATTEMPTS {
+            match self.write(key.clone(), command.clone(), pass).await? {
+                Reply::Number(number) => return Ok(Some(number)),
+                Reply::NotNumeric => {}
+                _ => return Ok(None),
+            }
+            let found = self.find(key, Command::Look, pass).await?;
+            let Some(found) = found.filter(Found::is_current) else {
+                return Ok(None);
+            };
+            // If it is a number after all, it took a placeholder's place just now.
+            self.decode::<u64>(key, found.raw)?;
+        }
+        Err(self.contended(key))
+    }
+
+    async fn store(&self, key: &Key, command: Command, pass: Pass) -> Result<bool> {
+        Ok(matches!(
+            self.write(key.clone(), command, pass).await?,
+            Reply::Done
+        ))
+    }
+
+    async fn find_current(&self, key: &Key, pass: Pass) -> Result<Option<Found>> {
+        Ok(self
+            .find(key, Command::Peek, pass)
+            .await?
+            .filter(Found::is_current))
+    }
+
+    fn contended(&self, key: &Key) -> Error {
+        let error = Error::new(ErrorKind::Contended, "other writers kept changing the key");
+        self.shared
+            .router
+            .blame(key, error.with_effect(Effect::Refused))
+    }
+}

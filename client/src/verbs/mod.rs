@@ -1,0 +1,120 @@
+//! The calls that applications make: types, lifetimes and keys in, ops out.
+
+mod admin;
+mod conditional;
+mod fetch;
+mod flights;
+mod key_locks;
+mod loading;
+mod read;
+mod write;
+
+pub use admin::ServerReply;
+pub use fetch::{FetchError, Freshness};
+pub(crate) use flights::Flights;
+pub(crate) use key_locks::KeyLocks;
+pub use read::{Cas, Item};
+
+use crate::client::Client;
+use crate::connection::Pass;
+use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::ttl::Ttl;
+use crate::value::{self, Decode, Encode, Raw};
+use crate::wire::{Command, Found, Mode, Op, Outcome, Reply};
+
+impl Client {
+    #[inline]
+    fn pass(&self) -> Pass {
+        self.shared.router.pass()
+    }
+
+    /// Runs a command that may change a value. A load that began before it must not be joined
+    /// by a later `fetch`.
+    #[inline]
+    async fn write(&self, key: Key, command: Command, pass: Pass) -> Outcome {
+        self.shared.flights.detach(&key);
+        self.shared.router.run_one(key, command, pass).await
+    }
+
+    /// The item or placeholder under `key`.
+    async fn find(&self, key: &Key, command: Command, pass: Pass) -> Result<Option<Found>> {
+        Ok(
+            match self
+                .shared
+                .router
+                .run_one(key.clone(), command, pass)
+                .await?
+            {
+                Reply::Found(found) => Some(found),
+                _ => None,
+            },
+        )
+    }
+
+    #[inline]
+    fn store_command(&self, mode: Mode, value: impl Encode, ttl: Ttl) -> Result<Command> {
+        let raw = self
+            .shared
+            .packing
+            .pack(value.into_raw().map_err(value::encode_error)?)?;
+        Ok(Command::Store {
+            mode,
+            raw,
+            exptime: ttl.exptime(),
+        })
+    }
+
+    #[inline]
+    fn decode<T: Decode>(&self, key: &Key, stored: Raw) -> Result<T> {
+        let decoded = self.shared.packing.unpack(stored).and_then(value::decode);
+        decoded.map_err(|error| self.shared.router.blame(key, error))
+    }
+
+    /// Runs a batch, and answers in its order.
+    async fn run_batch<T>(
+        &self,
+        batch: Batch,
+        mut interpret: impl FnMut(&Key, Outcome) -> Result<T>,
+    ) -> Vec<Result<T>> {
+        let mut results: Vec<Option<Result<T>>> = Vec::new();
+        results.resize_with(batch.ops.len() + batch.refused.len(), || None);
+        for (position, error) in batch.refused {
+            results[position] = Some(Err(error));
+        }
+        for op in batch.ops.iter().filter(|op| !op.command.is_read()) {
+            self.shared.flights.detach(&op.key);
+        }
+        let answer = |op: &Op, outcome| results[op.position] = Some(interpret(&op.key, outcome));
+        self.shared.router.run(batch.ops, self.pass(), answer).await;
+        results
+            .into_iter()
+            .map(|result| result.unwrap_or_else(|| Err(Error::closed())))
+            .collect()
+    }
+}
+
+/// The entries of a batch call. They are gathered before its future is made, which keeps the
+/// caller's iterator out of the future, and the future `Send`.
+struct Batch {
+    ops: Vec<Op>,
+    refused: Vec<(usize, Error)>,
+}
+
+impl FromIterator<Result<(Key, Command)>> for Batch {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = Result<(Key, Command)>>>(entries: I) -> Batch {
+        let entries = entries.into_iter();
+        let mut batch = Batch {
+            ops: Vec::with_capacity(entries.size_hint().0),
+            refused: Vec::new(),
+        };
+        for (position, entry) in entries.enumerate() {
+            match entry {
+                Ok((key, command)) => batch.ops.push(Op::at(position, key, command)),
+                Err(error) => batch.refused.push((position, error)),
+            }
+        }
+        batch
+    }
+}

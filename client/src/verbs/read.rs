@@ -1,0 +1,175 @@
+//! Reading values, and their lifetimes.
+
+use crate::client::Client;
+use crate::error::Result;
+use crate::key::Key;
+use crate::ttl::Ttl;
+use crate::value::{Decode, Raw};
+use crate::wire::{Command, Outcome, Reply, Token};
+
+/// A value with what the server knows about it, from [`Client::get_item`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Item<T> {
+    /// The value. Read it as [`Raw`] to see its flags.
+    pub value: T,
+    /// For [`Client::cas`].
+    pub cas: Cas,
+    /// What is left of its lifetime; `None` where the server has no meta commands.
+    pub ttl: Option<Ttl>,
+}
+
+/// Names one version of an item.
+///
+/// It is good only with the client that read it, and only while the key stays on the same run of
+/// the same server. After that it fails, even if the server has reissued the number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cas(pub(super) Token);
+
+impl Cas {
+    /// The server's own number.
+    pub fn number(self) -> u64 {
+        self.0.cas
+    }
+}
+
+impl Client {
+    /// Reads a value. A miss is `None`.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("answer", 42, Ttl::secs(60)).await?;
+    /// assert_eq!(cache.get::<u32>("answer").await?, Some(42));
+    /// assert_eq!(cache.get::<String>("question").await?, None);
+    /// # Ok(()) }
+    /// ```
+    pub async fn get<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<T>> {
+        let interpret = |key: &Key, outcome| self.value_of(key, outcome);
+        self.shared
+            .router
+            .run_then(self.key(key)?, Command::Get, self.pass(), interpret)
+            .await
+    }
+
+    /// Reads many values, from all their servers at once. There is one answer for each key, in
+    /// order, and one key's failure does not touch the others.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("a", 1, Ttl::secs(60)).await?;
+    /// let found = cache.get_many::<u32>(["a", "b"]).await;
+    /// assert!(matches!(found[..], [Ok(Some(1)), Ok(None)]));
+    /// # Ok(()) }
+    /// ```
+    pub fn get_many<T: Decode>(
+        &self,
+        keys: impl IntoIterator<Item: AsRef<[u8]>>,
+    ) -> impl Future<Output = Vec<Result<Option<T>>>> {
+        let batch = keys
+            .into_iter()
+            .map(|key| Ok((self.key(key)?, Command::Get)))
+            .collect();
+        self.read_batch(batch)
+    }
+
+    async fn read_batch<T: Decode>(&self, batch: super::Batch) -> Vec<Result<Option<T>>> {
+        self.run_batch(batch, |key, outcome| self.value_of(key, outcome))
+            .await
+    }
+
+    /// Reads a value with its CAS token and remaining lifetime.
+    pub async fn get_item<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<Item<T>>> {
+        let key = self.key(key)?;
+        let found = self.find(&key, Command::Look, self.pass()).await;
+        let Some(found) = self.forgive(found)?.filter(|found| found.is_current()) else {
+            return Ok(None);
+        };
+        let (cas, ttl) = (Cas(found.token), found.ttl());
+        Ok(Some(Item {
+            value: self.decode(&key, found.raw)?,
+            cas,
+            ttl,
+        }))
+    }
+
+    /// Reads a value and gives it a new lifetime.
+    pub async fn get_and_touch<T: Decode>(
+        &self,
+        key: impl AsRef<[u8]>,
+        ttl: Ttl,
+    ) -> Result<Option<T>> {
+        let key = self.key(key)?;
+        let touched = self.touch_current(&key, ttl, true).await;
+        self.forgive(touched)?
+            .map(|raw| self.decode(&key, raw))
+            .transpose()
+    }
+
+    /// Gives a value a new lifetime, and says whether there was one.
+    pub async fn touch(&self, key: impl AsRef<[u8]>, ttl: Ttl) -> Result<bool> {
+        Ok(self
+            .touch_current(&self.key(key)?, ttl, false)
+            .await?
+            .is_some())
+    }
+
+    async fn touch_current(&self, key: &Key, ttl: Ttl, with_value: bool) -> Result<Option<Raw>> {
+        let (router, pass) = (&self.shared.router, self.pass());
+        let _open = router.hold_open();
+        let touch = |ttl: Ttl, with_value| Command::Touch {
+            exptime: ttl.exptime(),
+            with_value,
+        };
+        match router
+            .run_one(key.clone(), touch(ttl, with_value), pass)
+            .await?
+        {
+            Reply::Found(found) if found.is_current() => Ok(Some(found.raw)),
+            Reply::Found(found) => {
+                // A placeholder or an invalidated value must not live longer for this.
+                router
+                    .run_one(
+                        key.clone(),
+                        touch(found.ttl().unwrap_or(Ttl::secs(1)), false),
+                        pass,
+                    )
+                    .await?;
+                Ok(None)
+            }
+            // Without meta commands a touch brings no value.
+            Reply::Done if with_value => Ok(self
+                .find(key, Command::Get, pass)
+                .await?
+                .map(|found| found.raw)),
+            Reply::Done => Ok(Some(Raw::default())),
+            _ => Ok(None),
+        }
+    }
+
+    #[inline]
+    fn value_of<T: Decode>(&self, key: &Key, outcome: Outcome) -> Result<Option<T>> {
+        match outcome {
+            Ok(Reply::Found(found)) if !found.is_placeholder() => {
+                self.decode(key, found.raw).map(Some)
+            }
+            Ok(_) => Ok(None),
+            Err(error) => self.forgive(Err(error)),
+        }
+    }
+
+    fn forgive<T>(&self, result: Result<Option<T>>) -> Result<Option<T>> {
+        match result {
+            Err(error) if self.shared.errors_as_misses && error.kind().is_outage() => {
+                tracing::debug!(%error, "a failed read counts as a miss");
+                Ok(None)
+            }
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! What the client can ask of a server.
+
+use super::{Outcome, Reply};
+use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::value::Raw;
+
+/// A CAS token, good only on the server process that issued it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Token {
+    pub cas: u64,
+    pub origin: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Set,
+    Add,
+    Replace,
+    Append,
+    Prepend,
+    /// Overwrites a value that the caller read.
+    Cas(Token),
+    /// As `Cas`, but nothing becomes out of date if it fails.
+    Fill(Token),
+}
+
+/// Without leases, the reads become `gets`, `Touch` a classic `touch`, and `Invalidate` a delete.
+#[derive(Clone)]
+pub(crate) enum Command {
+    /// The value and flags, on a line shared with other gets.
+    Get,
+    /// The value and all that the server knows of it.
+    Look,
+    /// `Look` without the value.
+    Peek,
+    /// `Look`, leaving a placeholder on a miss.
+    Lease {
+        exptime: u32,
+    },
+    /// `Look`, claiming the reload if fewer seconds than this remain.
+    Refresh {
+        within: u32,
+    },
+    /// Sets a new lifetime and reports the old one.
+    Touch {
+        exptime: u32,
+        with_value: bool,
+    },
+    Store {
+        mode: Mode,
+        raw: Raw,
+        exptime: u32,
+    },
+    Count {
+        delta: u64,
+        down: bool,
+    },
+    /// Deletes, and reports what was there.
+    Delete,
+    /// Deletes.
+    Erase,
+    /// Deletes one version of an item.
+    Discard(Token),
+    /// Marks the item stale.
+    Invalidate {
+        exptime: u32,
+    },
+    /// Offers a stale item's reload to the next reader again.
+    Reoffer(Token),
+    /// Reads the server's CAS counter by storing an item that has already expired.
+    ReadCounter,
+}
+
+impl Command {
+    /// Changes no value.
+    #[inline]
+    pub fn is_read(&self) -> bool {
+        use Command::*;
+        matches!(self, Get | Look | Peek | Lease { .. } | Refresh { .. })
+    }
+
+    /// Has the same result whatever the server held.
+    #[inline]
+    pub fn is_blind(&self) -> bool {
+        use Command::*;
+        matches!(
+            self,
+            Delete
+                | Erase
+                | Store {
+                    mode: Mode::Set,
+                    ..
+                }
+        )
+    }
+
+    /// Makes the stored value out of date even if it fails. A failed `add`, `incr`, `append` or
+    /// `touch` does not: deleting after one would free another process's lock or counter.
+    pub fn supersedes(&self) -> bool {
+        self.is_blind()
+            || matches!(
+                self,
+                Command::Invalidate { .. }
+                    | Command::Store {
+                        mode: Mode::Replace | Mode::Cas(_),
+                        ..
+                    }
+            )
+    }
+
+    pub fn token(&self) -> Option<Token> {
+        match self {
+            Command::Store {
+                mode: Mode::Cas(token) | Mode::Fill(token),
+                ..
+            }
+            | Command::Discard(token)
+            | Command::Reoffer(token) => Some(*token),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn value_len(&self) -> usize {
+        match self {
+            Command::Store { raw, .. } => raw.bytes.len(),
+            _ => 0,
+        }
+    }
+}
+
+/// How an op was written, which tells the decoder what to expect.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sent {
+    No,
+    /// One key of a `get` line, with more after it.
+    InLine,
+    EndsLine,
+    Classic,
+    Meta {
+        opaque: u16,
+    },
+}
+
+/// One command for one key. It travels to a server and comes back with its outcome.
+pub(crate) struct Op {
+    pub key: Key,
+    pub command: Command,
+    pub outcome: Option<Outcome>,
+    pub sent: Sent,
+    /// Its place in the caller's batch.
+    pub position: usize,
+    /// The index of the server that routing chose.
+    pub owner: u32,
+    /// Items with a CAS up to this are leftovers. Above zero, a `Get` asks for the CAS.
+    pub floor: u64,
+    /// It met a leftover, which has to go before it is tried again.
+    pub obstructed: bool,
+}
+
+impl Op {
+    #[inline]
+    pub fn new(key: Key, command: Command) -> Op {
+        Op::at(0, key, command)
+    }
+
+    #[inline]
+    pub fn at(position: usize, key: Key, command: Command) -> Op {
+        Op {
+            key,
+            command,
+            outcome: None,
+            sent: Sent::No,
+            position,
+            owner: 0,
+            floor: 0,
+            obstructed: false,
+        }
+    }
+
+    /// Makes the op ready to be sent again.
+    pub fn reset(&mut self) {
+        self.outcome = None;
+        self.sent = Sent::No;
+    }
+
+    /// Only a runtime that is shutting down leaves an op without an outcome.
+    #[inline]
+    pub fn take_outcome(&mut self) -> Result<Reply> {
+        self.outcome.take().unwrap_or_else(|| Err(Error::closed()))
+    }
+}

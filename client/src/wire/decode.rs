@@ -1,0 +1,350 @@
+//! Reads replies, checking each against the op that it answers.
+
+use bytes::Bytes;
+
+use super::{Command, Dialect, Found, Inbox, MAX_VALUE_LEN, Op, Outcome, Reply, Sent, Token};
+use crate::error::{Effect, Error, ErrorKind, Result};
+use crate::value::Raw;
+
+const LINE_LIMIT: usize = 1024;
+
+pub(crate) enum Step {
+    NeedMore,
+    /// The op has its outcome, and so have all before it.
+    Answered,
+    /// The op is a miss, provided that the rest of its line turns out sound.
+    Skipped,
+}
+
+/// An `Err` from the decoder means that the stream is out of step and must be abandoned.
+pub(crate) struct Decoder {
+    dialect: Dialect,
+    origin: u64,
+    /// The first half of a reply that has two.
+    half: Option<Reply>,
+}
+
+impl Decoder {
+    pub fn new(dialect: Dialect, origin: u64) -> Decoder {
+        Decoder {
+            dialect,
+            origin,
+            half: None,
+        }
+    }
+
+    /// Decodes the reply to `op`, the oldest op that has none.
+    #[inline]
+    pub fn step(&mut self, op: &mut Op, inbox: &mut Inbox) -> Result<Step> {
+        if op.sent == Sent::No {
+            return Ok(Step::Answered);
+        }
+        loop {
+            let Some(line) = first_line(inbox.unread())? else {
+                return Ok(Step::NeedMore);
+            };
+            let line_len = line.len() + 2;
+            let header = match op.sent {
+                Sent::Meta { opaque } => meta_header(line, opaque),
+                Sent::Classic => classic_header(line, &op.command),
+                _ => self.get_header(line, op),
+            };
+            let reply = match header {
+                Some(Header::Plain(reply)) => {
+                    inbox.consume(line_len);
+                    reply
+                }
+                Some(Header::Item(item)) => {
+                    if !item.suits(&op.command) {
+                        return Err(unexpected(line));
+                    }
+                    match self.read_item(item, line_len, inbox)? {
+                        Some(reply) => reply,
+                        None => return Ok(Step::NeedMore),
+                    }
+                }
+                Some(Header::Later) => {
+                    op.outcome = Some(Ok(Reply::Miss));
+                    return Ok(Step::Skipped);
+                }
+                None => {
+                    op.outcome = Some(Err(self.refusal(line, op)?));
+                    inbox.consume(line_len);
+                    return Ok(Step::Answered);
+                }
+            };
+            if let Some(outcome) = self.complete(op, reply)? {
+                op.outcome = Some(outcome);
+                return Ok(Step::Answered);
+            }
+        }
+    }
+
+    #[inline]
+    fn get_header(&self, line: &[u8], op: &Op) -> Option<Header> {
+        let more_keys = op.sent == Sent::InLine;
+        let Some(rest) = line.strip_prefix(b"VALUE ") else {
+            let end = if more_keys {
+                Header::Later
+            } else {
+                Header::Plain(Reply::Miss)
+            };
+            return (line == b"END").then_some(end);
+        };
+        let Some([b' ', numbers @ ..]) = rest.strip_prefix(op.key.bytes()) else {
+            return more_keys.then_some(Header::Later);
+        };
+        let mut numbers = numbers.split(|&byte| byte == b' ').map(number);
+        let item = ItemHeader {
+            flags: numbers.next()??.try_into().ok()?,
+            len: numbers.next()??,
+            cas: numbers.next().unwrap_or(Some(0))?,
+            has_value: true,
+            classic: true,
+            ..ItemHeader::default()
+        };
+        (numbers.next().is_none() && self.half.is_none()).then_some(Header::Item(item))
+    }
+
+    #[inline]
+    fn read_item(
+        &self,
+        item: ItemHeader,
+        line_len: usize,
+        inbox: &mut Inbox,
+    ) -> Result<Option<Reply>> {
+        if item.len > MAX_VALUE_LEN as u64 {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                format!("a reply claims a value of {} bytes", item.len),
+            ));
+        }
+        let bytes = if item.has_value {
+            let end = line_len + item.len as usize;
+            match inbox.unread().get(end..end + 2) {
+                Some(b"\r\n") => inbox.take_value(line_len..end, end + 2),
+                Some(_) => {
+                    return Err(Error::new(
+                        ErrorKind::Protocol,
+                        "a value does not have its stated length",
+                    ));
+                }
+                None => {
+                    inbox.await_reply_of(end + 2);
+                    return Ok(None);
+                }
+            }
+        } else {
+            inbox.consume(line_len);
+            Bytes::new()
+        };
+        Ok(Some(Reply::Found(Found {
+            raw: Raw {
+                bytes,
+                flags: item.flags,
+            },
+            token: Token {
+                cas: item.cas,
+                origin: self.origin,
+            },
+            len: item.len as u32,
+            seconds_left: item.seconds_left,
+            stale: item.stale,
+            leased: item.won || item.taken,
+            claim: item.won.then(Box::default),
+            ambiguous: item.classic && item.len == 0 && self.dialect.leases,
+        })))
+    }
+
+    /// Turns a reply into the op's outcome, or keeps it if a second half is due.
+    #[inline]
+    fn complete(&mut self, op: &Op, reply: Reply) -> Result<Option<Outcome>> {
+        let is_meta = matches!(op.sent, Sent::Meta { .. });
+        let has_two_halves = match op.command {
+            Command::Delete => is_meta,
+            _ => op.sent == Sent::EndsLine && matches!(reply, Reply::Found(_)),
+        };
+        let reply = match (self.half.take(), reply) {
+            (None, reply) if has_two_halves => {
+                self.half = Some(reply);
+                return Ok(None);
+            }
+            (Some(hit), _end) if !is_meta => hit,
+            (Some(Reply::Found(deleted)), Reply::Found(_)) => Reply::Found(deleted),
+            (_, reply) if !is_meta => reply,
+            (half, Reply::Found(found)) => match op.command {
+                Command::ReadCounter => Reply::Number(found.token.cas),
+                _ if half.is_none()
+                    && (op.command.is_read() || matches!(op.command, Command::Touch { .. })) =>
+                {
+                    Reply::Found(found)
+                }
+                _ => Reply::Done,
+            },
+            (_, Reply::Refused) if op.command.is_read() => return Err(unexpected(b"EX")),
+            (_, reply) => reply,
+        };
+        Ok(Some(Ok(reply)))
+    }
+
+    /// The error for a line that fails `op` alone, or `Err` if nothing after it can be trusted.
+    #[cold]
+    fn refusal(&self, line: &[u8], op: &Op) -> Result<Error> {
+        let Some(why) = line.strip_prefix(b"SERVER_ERROR ") else {
+            return Err(unexpected(line));
+        };
+        let error = Error::quoting(ErrorKind::Server, "the server answered", line);
+        let is_store = matches!(op.command, Command::Store { .. } | Command::ReadCounter);
+        match why {
+            b"object too large for cache" if is_store => {
+                let message = format!(
+                    "the value is too large for the server: {} bytes",
+                    op.command.value_len()
+                );
+                Ok(Error::new(ErrorKind::TooLarge, message).with_effect(Effect::Refused))
+            }
+            b"out of memory storing object" | b"Out of memory during read" if is_store => {
+                Ok(error.with_effect(Effect::Refused))
+            }
+            // memcached drops earlier replies when it sends this.
+            b"out of memory writing get response" => Err(error),
+            // A proxy reports a failed back end in the place of that one reply.
+            _ if !self.dialect.meta && self.half.is_none() => {
+                Ok(error.with_effect(Effect::Unknown))
+            }
+            _ => Err(error),
+        }
+    }
+}
+
+enum Header {
+    Plain(Reply),
+    Item(ItemHeader),
+    /// The line belongs to a later key of the same `get`.
+    Later,
+}
+
+#[derive(Default)]
+struct ItemHeader {
+    len: u64,
+    flags: u32,
+    cas: u64,
+    seconds_left: Option<i32>,
+    has_value: bool,
+    classic: bool,
+    won: bool,
+    taken: bool,
+    stale: bool,
+}
+
+impl ItemHeader {
+    /// A bare `HD` must not pass for an empty value.
+    #[inline]
+    fn suits(&self, command: &Command) -> bool {
+        self.classic
+            || self.has_value
+                == matches!(
+                    command,
+                    Command::Look
+                        | Command::Lease { .. }
+                        | Command::Refresh { .. }
+                        | Command::Touch {
+                            with_value: true,
+                            ..
+                        }
+                )
+    }
+}
+
+#[inline]
+fn first_line(unread: &[u8]) -> Result<Option<&[u8]>> {
+    match memchr::memchr(b'\n', &unread[..unread.len().min(LINE_LIMIT)]) {
+        Some(end) => match unread[..end].strip_suffix(b"\r") {
+            Some(line) => Ok(Some(line)),
+            None => Err(unexpected(&unread[..end])),
+        },
+        None if unread.len() < LINE_LIMIT => Ok(None),
+        None => Err(Error::new(ErrorKind::Protocol, "a reply line has no end")),
+    }
+}
+
+fn classic_header(line: &[u8], command: &Command) -> Option<Header> {
+    let reply = match (command, line) {
+        (Command::Store { .. }, b"STORED") | (Command::Touch { .. }, b"TOUCHED") => Reply::Done,
+        (Command::Store { .. }, b"NOT_STORED" | b"EXISTS") if !command.is_blind() => Reply::Refused,
+        (Command::Store { .. }, b"NOT_FOUND") if command.token().is_none() => return None,
+        (_, b"NOT_FOUND") => Reply::Miss,
+        (Command::Delete | Command::Erase | Command::Invalidate { .. }, b"DELETED") => Reply::Done,
+        (
+            Command::Count { .. },
+            b"CLIENT_ERROR cannot increment or decrement non-numeric value",
+        ) => Reply::NotNumeric,
+        (Command::Count { .. }, _) => Reply::Number(number(line.trim_ascii_end())?),
+        _ => return None,
+    };
+    Some(Header::Plain(reply))
+}
+
+#[inline]
+fn meta_header(line: &[u8], opaque: u16) -> Option<Header> {
+    let mut words = line.split(|&byte| byte == b' ');
+    let code = words.next()?;
+    let mut item = ItemHeader::default();
+    if code == b"VA" {
+        item.has_value = true;
+        item.len = number(words.next()?)?;
+    }
+    let mut echoed = None;
+    for word in words {
+        match word {
+            [b'O', digits @ ..] => echoed = Some(number(digits)?),
+            [b'f', digits @ ..] => item.flags = number(digits)?.try_into().ok()?,
+            [b'c', digits @ ..] => item.cas = number(digits)?,
+            [b's', digits @ ..] if !item.has_value => item.len = number(digits)?,
+            b"t-1" => item.seconds_left = Some(-1),
+            // An item in its last moment can report a time that has wrapped around.
+            [b't', digits @ ..] => {
+                item.seconds_left =
+                    Some(number(digits).and_then(|n| n.try_into().ok()).unwrap_or(0))
+            }
+            b"W" => item.won = true,
+            b"Z" => item.taken = true,
+            b"X" => item.stale = true,
+            b"" => {}
+            _ => return None,
+        }
+    }
+    // Before 1.6.18 a miss does not echo the opaque.
+    if echoed != Some(opaque.into()) && (echoed.is_some() || code != b"EN") {
+        return None;
+    }
+    match code {
+        b"VA" | b"HD" => Some(Header::Item(item)),
+        b"EN" | b"NF" => Some(Header::Plain(Reply::Miss)),
+        b"EX" | b"NS" => Some(Header::Plain(Reply::Refused)),
+        _ => None,
+    }
+}
+
+#[inline]
+fn number(digits: &[u8]) -> Option<u64> {
+    if digits.is_empty() {
+        return None;
+    }
+    digits.iter().try_fold(0u64, |sum, byte| {
+        let digit = byte.checked_sub(b'0').filter(|digit| *digit < 10)?;
+        sum.checked_mul(10)?.checked_add(digit.into())
+    })
+}
+
+/// A stream that is out of step may be in the middle of a value, so only error lines are quoted.
+#[cold]
+fn unexpected(line: &[u8]) -> Error {
+    if line.starts_with(b"ERROR") || line.starts_with(b"CLIENT_ERROR") {
+        return Error::quoting(ErrorKind::Server, "the server answered", line);
+    }
+    Error::new(
+        ErrorKind::Protocol,
+        "a reply is malformed, or is not for the request that was due",
+    )
+}

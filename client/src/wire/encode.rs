@@ -1,0 +1,199 @@
+//! Writes ops, merging neighbouring gets into one line.
+
+use super::{Command, Dialect, Mode, Op, Outbox, Outcome, Reply, Sent};
+use crate::error::{Error, ErrorKind};
+use crate::ttl::EXPIRED;
+
+/// ElastiCache Serverless refuses a line over 16 KB; this leaves room for one more key.
+const LINE_LIMIT: u64 = 15_700;
+
+pub(crate) struct Encoder {
+    dialect: Dialect,
+    origin: u64,
+    opaque: u16,
+    /// Where the open `get` line starts.
+    line_start: Option<u64>,
+    /// Once one get needs its CAS all use `gets`, so that they can still share lines.
+    with_cas: bool,
+}
+
+impl Encoder {
+    pub fn new(dialect: Dialect, origin: u64) -> Encoder {
+        Encoder {
+            dialect,
+            origin,
+            opaque: 0,
+            line_start: None,
+            with_cas: false,
+        }
+    }
+
+    /// Writes `ops`, which follow `previous`. A `get` line stays open for the ops of the next
+    /// call, so a batch has to finish with [`end_line`](Self::end_line).
+    #[inline]
+    pub fn encode_all<'a>(
+        &mut self,
+        mut previous: Option<&'a mut Op>,
+        ops: &'a mut [Op],
+        out: &mut Outbox,
+    ) {
+        for op in ops {
+            if let Some(previous) = previous
+                && !self.continues_line(op, out)
+            {
+                self.end_line(previous, out);
+            }
+            self.encode(op, out);
+            previous = Some(op);
+        }
+    }
+
+    #[inline]
+    fn continues_line(&self, op: &Op, out: &Outbox) -> bool {
+        matches!(op.command, Command::Get)
+            && op.outcome.is_none()
+            && self.dialect.meta
+            && (self.with_cas || op.floor == 0)
+            && self
+                .line_start
+                .is_some_and(|start| out.added() - start < LINE_LIMIT)
+    }
+
+    #[inline]
+    pub fn end_line(&mut self, last: &mut Op, out: &mut Outbox) {
+        if self.line_start.take().is_some() {
+            last.sent = Sent::EndsLine;
+            out.put(b"\r\n");
+        }
+    }
+
+    /// Writes `op`, or gives it an outcome if it need not be sent.
+    #[inline]
+    fn encode(&mut self, op: &mut Op, out: &mut Outbox) {
+        if op.outcome.is_some() {
+            return;
+        }
+        if let Command::Get = op.command {
+            if self.line_start.is_none() {
+                self.line_start = Some(out.added());
+                self.with_cas |= op.floor > 0;
+                out.put(if self.with_cas { b"gets" } else { b"get" });
+            }
+            out.put(b" ").put(op.key.bytes());
+            op.sent = Sent::InLine;
+            return;
+        }
+        op.outcome = self.settle_unsent(&op.command);
+        if op.outcome.is_none() {
+            op.sent = match self.dialect.leases {
+                true => self.meta(op, out).unwrap_or_else(|| self.classic(op, out)),
+                false => self.classic(op, out),
+            };
+        }
+    }
+
+    fn settle_unsent(&self, command: &Command) -> Option<Outcome> {
+        let (len, limit) = (command.value_len(), self.dialect.item_limit);
+        if len > limit {
+            let message =
+                format!("the value is too large: {len} bytes, and the item limit is {limit}");
+            return Some(Err(Error::new(ErrorKind::TooLarge, message)));
+        }
+        let unsupported = |why| Some(Err(Error::new(ErrorKind::Unsupported, why)));
+        match command.token() {
+            Some(token) if token.cas == 0 => return unsupported("the server has CAS disabled"),
+            // Another server, or this one before a restart, may have issued the same number.
+            Some(token) if token.origin != self.origin => return Some(Ok(Reply::Refused)),
+            _ => {}
+        }
+        match command {
+            Command::Discard(_) | Command::Reoffer(_) | Command::ReadCounter
+                if !self.dialect.leases =>
+            {
+                unsupported("the server has no meta commands, or has CAS disabled")
+            }
+            _ => None,
+        }
+    }
+
+    /// Stores and counters stay classic: `ms` deletes the old item when the value is too large.
+    fn meta(&mut self, op: &Op, out: &mut Outbox) -> Option<Sent> {
+        let key = op.key.bytes();
+        let opaque = self.opaque;
+        match op.command {
+            Command::Get | Command::Store { .. } | Command::Count { .. } => return None,
+            Command::Look => out.put(b"mg ").put(key).put(b" v f c t"),
+            Command::Peek => out.put(b"mg ").put(key).put(b" s f c t"),
+            Command::Lease { exptime } => out
+                .put(b"mg ")
+                .put(key)
+                .number(b" v f c N", exptime)
+                .put(b" t"),
+            Command::Refresh { within } => out.put(b"mg ").put(key).number(b" v f c t R", within),
+            Command::Touch {
+                exptime,
+                with_value,
+            } => {
+                out.put(b"mg ")
+                    .put(key)
+                    .put(if with_value { b" v" } else { b" s" });
+                out.number(b" f c t T", exptime)
+            }
+            Command::Delete => out
+                .put(b"mg ")
+                .put(key)
+                .number(b" s c O", opaque)
+                .put(b"\r\nmd ")
+                .put(key),
+            Command::Erase => out.put(b"md ").put(key),
+            Command::Discard(token) => out.put(b"md ").put(key).number(b" C", token.cas),
+            Command::Invalidate { exptime } => out.put(b"md ").put(key).number(b" I T", exptime),
+            Command::Reoffer(token) => out.put(b"md ").put(key).number(b" I C", token.cas),
+            Command::ReadCounter => out.put(b"ms ").put(key).number(b" 0 c T", EXPIRED),
+        };
+        out.number(b" O", opaque).put(b"\r\n");
+        if let Command::ReadCounter = op.command {
+            out.put(b"\r\n");
+        }
+        self.opaque = opaque.wrapping_add(1);
+        Some(Sent::Meta { opaque })
+    }
+
+    fn classic(&mut self, op: &Op, out: &mut Outbox) -> Sent {
+        let key = op.key.bytes();
+        match &op.command {
+            Command::Store { mode, raw, exptime } => {
+                out.put(match mode {
+                    Mode::Set => b"set ",
+                    Mode::Add => b"add ",
+                    Mode::Replace => b"replace ",
+                    Mode::Append => b"append ",
+                    Mode::Prepend => b"prepend ",
+                    Mode::Cas(_) | Mode::Fill(_) => b"cas ",
+                });
+                out.put(key)
+                    .number(b" ", raw.flags)
+                    .number(b" ", *exptime)
+                    .number(b" ", raw.bytes.len());
+                if let Some(token) = op.command.token() {
+                    out.number(b" ", token.cas);
+                }
+                out.put(b"\r\n").value(&raw.bytes)
+            }
+            Command::Count { delta, down } => out
+                .put(if *down { b"decr " } else { b"incr " })
+                .put(key)
+                .number(b" ", *delta),
+            Command::Touch { exptime, .. } => out.put(b"touch ").put(key).number(b" ", *exptime),
+            read if read.is_read() => {
+                out.put(b"gets ").put(key).put(b"\r\n");
+                return Sent::EndsLine;
+            }
+            // Newer servers take a last word of `noreply` for the option, even where it is the key.
+            _ if key == b"noreply" && self.dialect.meta => out.put(b"delete noreply 0"),
+            _ => out.put(b"delete ").put(key),
+        }
+        .put(b"\r\n");
+        Sent::Classic
+    }
+}
