@@ -4,18 +4,24 @@
 //! dropped. Setting something up panics on failure, with a message that names the cause.
 
 mod backend;
+mod client;
 mod memcached;
 mod net;
 mod process;
 mod raw;
 mod relay;
+mod trace;
 mod twemproxy;
 mod wait;
 
 pub use backend::{Backend, Fleet, ServerOptions, TestServer};
+pub use client::{
+    HOUR, connect, count_hits, keys, keys_on, owner, patient, store_all, until_state,
+};
 pub use memcached::{Memcached, MemcachedBuilder};
 pub use net::ReservedPort;
 pub use raw::RawConnection;
 pub use relay::Relay;
+pub use trace::Trace;
 pub use twemproxy::{Twemproxy, TwemproxyBuilder};
 pub use wait::{eventually, in_time};
