@@ -1,0 +1,119 @@
+//! Compares memshard with other Rust clients on real memcached, and prints a Markdown table.
+
+mod chart;
+mod clients;
+mod row;
+mod work;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Parser;
+
+use row::{Name, Results};
+use work::{CHART_CALLERS, GETS, Work, standard_rows};
+
+#[derive(Parser)]
+struct Options {
+    /// Only the standard rows whose name contains one of these
+    #[arg(long)]
+    only: Vec<String>,
+    /// Only these clients
+    #[arg(long, global = true, default_values = ["memshard", "memcache-async", "async-memcached", "memcache-exp"])]
+    client: Vec<Name>,
+    /// Runs of each client for each row; the median is reported
+    #[arg(long, global = true, default_value = "5")]
+    rounds: std::num::NonZeroUsize,
+    /// Milliseconds measured in each run
+    #[arg(long, global = true, default_value_t = 600)]
+    millis: u64,
+    /// A line for every client, not just the fastest peer
+    #[arg(long, global = true)]
+    every_peer: bool,
+    /// Write a chart of the plain get rows to this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    #[command(subcommand)]
+    custom: Option<Custom>,
+}
+
+#[derive(clap::Subcommand)]
+enum Custom {
+    /// One row of your own
+    Custom(Work),
+}
+
+fn main() -> Result<(), memshard::BoxError> {
+    let options = Options::parse();
+    let mut rows = standard_rows();
+    rows.retain(|work| {
+        options.only.is_empty() || options.only.iter().any(|part| work.name().contains(part))
+    });
+    if let Some(Custom::Custom(work)) = options.custom {
+        rows = vec![work];
+    }
+    println!(
+        "| Work | Peer | Thousand keys/s | Ratio | CPU ns/key | p50 µs | p99 µs |\n|---|---|---|---|---|---|---|"
+    );
+    let mut measured = Vec::new();
+    for work in rows {
+        let results = row::measure(
+            work,
+            &options.client,
+            options.rounds.get(),
+            Duration::from_millis(options.millis),
+        );
+        print_row(&work, &results, options.every_peer);
+        measured.push((work.name(), results));
+    }
+    if let Some(path) = options.chart {
+        let group = |callers| {
+            Some((
+                callers,
+                &measured
+                    .iter()
+                    .find(|(name, _)| *name == Work { callers, ..GETS }.name())?
+                    .1,
+            ))
+        };
+        std::fs::write(
+            path,
+            chart::draw(&Vec::from_iter(CHART_CALLERS.into_iter().filter_map(group)))?,
+        )?;
+    }
+    Ok(())
+}
+
+/// Each cell is "the first client / its peer".
+fn print_row(work: &Work, results: &Results, every_peer: bool) {
+    let Some(((_, ours), peers)) = results.split_first() else {
+        return;
+    };
+    let mut peers = if peers.is_empty() { results } else { peers }.to_vec();
+    peers.sort_by(|(_, a), (_, b)| b.keys_per_second.total_cmp(&a.keys_per_second));
+    for (peer, theirs) in peers.iter().take(if every_peer { usize::MAX } else { 1 }) {
+        let pair = |figure: fn(&memshard_benches::Figures) -> f64| {
+            let decimals = usize::from(figure(ours) < 100.0);
+            format!(
+                "{:.decimals$} / {:.decimals$}",
+                figure(ours),
+                figure(theirs)
+            )
+        };
+        println!(
+            "| {} | {} | {} | {:.2}x | {} | {} | {} |",
+            work.name(),
+            peer.label(),
+            pair(|run| run.keys_per_second / 1e3),
+            ours.keys_per_second / theirs.keys_per_second,
+            // The relay runs in this process.
+            if work.relay {
+                "n/a".to_owned()
+            } else {
+                pair(|run| run.cpu_ns_per_key)
+            },
+            pair(|run| run.p50.as_secs_f64() * 1e6),
+            pair(|run| run.p99.as_secs_f64() * 1e6),
+        );
+    }
+}

@@ -1,0 +1,182 @@
+//! Measures one row: fresh servers, and every client in turn, several times over.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memshard::{Client, Ttl};
+use memshard_benches::{Caller, Cores, Figures, Servers, current_thread, median_by, run_callers};
+use memshard_tests::Relay;
+
+use crate::clients::{Connection, Contender, MemcacheAsync, PerCaller, exp_client};
+use crate::work::{Data, Work};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Name {
+    Memshard,
+    MemcacheAsync,
+    AsyncMemcached,
+    MemcacheExp,
+}
+
+impl Name {
+    pub const ALL: [Name; 4] = [
+        Name::Memshard,
+        Name::MemcacheAsync,
+        Name::AsyncMemcached,
+        Name::MemcacheExp,
+    ];
+
+    pub fn label(self) -> &'static str {
+        [
+            "memshard",
+            "memcache-async",
+            "async-memcached",
+            "memcache exp",
+        ][self as usize]
+    }
+}
+
+/// Each client's median run.
+pub type Results = Vec<(Name, Figures)>;
+
+pub fn measure(work: Work, names: &[Name], rounds: usize, time: Duration) -> Results {
+    let cores = if work.threads {
+        Cores::Any
+    } else {
+        Cores::Servers
+    };
+    cores.enter();
+    let relays = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .unwrap();
+    let runtime = if work.threads {
+        tokio::runtime::Runtime::new().unwrap()
+    } else {
+        current_thread()
+    };
+    let servers = runtime.block_on(Servers::start(work.servers, cores, &[]));
+    let mut addresses = servers.addresses();
+    let mut running = Vec::new();
+    for address in addresses.iter_mut().filter(|_| work.relay) {
+        let relay = relays.block_on(Relay::start(address.clone()));
+        relay.delay(Duration::from_millis(1));
+        *address = relay.address();
+        running.push(relay);
+    }
+    runtime.block_on(async {
+        let data = Arc::new(Data::new(&work));
+        let loader = Client::connect(&addresses).await.unwrap();
+        let stored = loader
+            .set_many(data.keys.iter().zip(&data.values), Ttl::secs(3600))
+            .await;
+        stored.into_iter().for_each(Result::unwrap);
+        let row = Row {
+            work,
+            data,
+            placement: loader.placement(),
+            addresses,
+            time,
+        };
+        let has_fetch =
+            |name: &&Name| !work.fetch || matches!(name, Name::Memshard | Name::MemcacheExp);
+        let mut runs: Vec<(Name, Vec<Figures>)> = names
+            .iter()
+            .filter(has_fetch)
+            .map(|name| (*name, Vec::new()))
+            .collect();
+        for _ in 0..rounds {
+            for (name, figures) in &mut runs {
+                figures.push(row.run(*name).await);
+            }
+        }
+        runs.iter()
+            .map(|(name, runs)| (*name, median_by(runs, |run| run.keys_per_second)))
+            .collect()
+    })
+}
+
+struct Row {
+    work: Work,
+    data: Arc<Data>,
+    placement: Arc<memshard::ring::Placement>,
+    addresses: Vec<String>,
+    time: Duration,
+}
+
+impl Row {
+    async fn run(&self, name: Name) -> Figures {
+        let callers = self.work.callers;
+        match name {
+            Name::Memshard => {
+                self.load(vec![
+                    Client::connect(&self.addresses).await.unwrap();
+                    callers
+                ])
+                .await
+            }
+            Name::MemcacheExp => {
+                self.load(vec![exp_client(&self.placement, callers).await; callers])
+                    .await
+            }
+            Name::MemcacheAsync => self.load_per_caller::<MemcacheAsync>().await,
+            Name::AsyncMemcached => self.load_per_caller::<async_memcached::Client>().await,
+        }
+    }
+
+    async fn load_per_caller<C: Connection>(&self) -> Figures {
+        let mut clients = Vec::new();
+        for _ in 0..self.work.callers {
+            clients.push(PerCaller::<C>::open(&self.placement).await);
+        }
+        self.load(clients).await
+    }
+
+    async fn load(&self, clients: Vec<impl Contender>) -> Figures {
+        let task = |(client, seed)| {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let cursor = rng.usize(..self.data.order.len());
+            Task {
+                client,
+                work: self.work,
+                data: self.data.clone(),
+                rng,
+                cursor,
+                numbers: Vec::new(),
+            }
+        };
+        run_callers(clients.into_iter().zip(0..).map(task).collect(), self.time).await
+    }
+}
+
+struct Task<C> {
+    client: C,
+    work: Work,
+    data: Arc<Data>,
+    rng: fastrand::Rng,
+    cursor: usize,
+    numbers: Vec<usize>,
+}
+
+impl<C: Contender> Caller for Task<C> {
+    async fn call(&mut self) -> usize {
+        let (work, data) = (&self.work, &*self.data);
+        self.numbers.clear();
+        for _ in 0..work.batch {
+            self.cursor = if self.cursor + 1 == data.order.len() {
+                0
+            } else {
+                self.cursor + 1
+            };
+            self.numbers.push(data.order[self.cursor] as usize);
+        }
+        match self.numbers[..] {
+            [number] if self.rng.u8(..100) < work.writes => self.client.set(data, number).await,
+            [number] if work.fetch => self.client.fetch(data, number).await,
+            [number] => self.client.get(data, number).await,
+            _ => self.client.get_many(data, &self.numbers).await,
+        }
+        work.batch
+    }
+}

@@ -1,0 +1,202 @@
+//! The rows of the comparison, and the keys and values of each.
+
+/// The share of ranks that Zipf's law gives the popular keys of the realistic mix.
+const ZIPF_EXPONENT: f64 = 1.2;
+const MOST_KEYS: usize = 10_000;
+const MOST_BYTES: usize = 64 << 20;
+
+/// Also the options of `compare custom`.
+#[derive(Clone, Copy, clap::Args)]
+pub struct Work {
+    /// Concurrent tasks
+    #[arg(long, default_value_t = 64)]
+    pub callers: usize,
+    /// Bytes in a value
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(8..1_000_000))]
+    pub value: u32,
+    /// Percent of calls that are sets
+    #[arg(long, default_value_t = 0)]
+    pub writes: u8,
+    /// Keys in a call; above 1, the call is get_many
+    #[arg(long, default_value_t = 1)]
+    pub batch: usize,
+    /// memcached processes
+    #[arg(long, default_value_t = 4)]
+    pub servers: usize,
+    /// 36-byte keys chosen by Zipf's law, instead of short keys chosen evenly
+    #[arg(long)]
+    pub zipf: bool,
+    /// Read with fetch
+    #[arg(long)]
+    pub fetch: bool,
+    /// The multi-thread runtime, with nothing pinned
+    #[arg(long)]
+    pub threads: bool,
+    /// Through a relay that adds a millisecond
+    #[arg(long)]
+    pub relay: bool,
+}
+
+pub const GETS: Work = Work {
+    callers: 256,
+    value: 100,
+    writes: 0,
+    batch: 1,
+    servers: 4,
+    zipf: false,
+    fetch: false,
+    threads: false,
+    relay: false,
+};
+
+pub const CHART_CALLERS: [usize; 4] = [1, 16, 64, 256];
+
+pub fn standard_rows() -> Vec<Work> {
+    let mut rows = Vec::from(CHART_CALLERS.map(|callers| Work { callers, ..GETS }));
+    rows.extend([64, 256].map(|callers| Work {
+        callers,
+        threads: true,
+        ..GETS
+    }));
+    rows.push(Work {
+        writes: 100,
+        ..GETS
+    });
+    rows.extend([10, 50].map(|writes| Work {
+        writes,
+        value: 224,
+        zipf: true,
+        ..GETS
+    }));
+    rows.push(Work {
+        callers: 64,
+        value: 4096,
+        ..GETS
+    });
+    for callers in [1, 16] {
+        rows.extend([100_000, 900_000].map(|value| Work {
+            callers,
+            value,
+            ..GETS
+        }));
+        rows.extend([10, 100, 1000].map(|batch| Work {
+            callers,
+            batch,
+            ..GETS
+        }));
+    }
+    rows.push(Work {
+        fetch: true,
+        ..GETS
+    });
+    rows.push(Work {
+        callers: 64,
+        relay: true,
+        ..GETS
+    });
+    rows.extend([16, 64].map(|servers| Work { servers, ..GETS }));
+    rows
+}
+
+impl Work {
+    pub fn name(&self) -> String {
+        let mut parts = vec![match (self.writes, self.batch) {
+            (100.., _) => "set".to_owned(),
+            (1.., _) => format!("{}% writes", self.writes),
+            (_, 2..) => format!("get_many of {}", self.batch),
+            _ if self.fetch => "fetch".to_owned(),
+            _ => "get".to_owned(),
+        }];
+        parts.push(format!("{} B", self.value));
+        parts.push(format!(
+            "{} caller{}",
+            self.callers,
+            if self.callers == 1 { "" } else { "s" }
+        ));
+        parts.extend((self.servers != GETS.servers).then(|| format!("{} servers", self.servers)));
+        let traits = [
+            (self.zipf, "Zipf"),
+            (self.threads, "multi-thread"),
+            (self.relay, "relay"),
+        ];
+        parts.extend(
+            traits
+                .iter()
+                .filter(|(applies, _)| *applies)
+                .map(|(_, name)| name.to_string()),
+        );
+        parts.join(", ")
+    }
+}
+
+pub struct Data {
+    pub keys: Vec<String>,
+    pub values: Vec<Vec<u8>>,
+    /// Key numbers to use one after another, drawn beforehand so that drawing costs the run nothing.
+    pub order: Vec<u32>,
+}
+
+impl Data {
+    pub fn new(work: &Work) -> Data {
+        let count = MOST_KEYS
+            .min(MOST_BYTES / work.value as usize)
+            .max(work.batch);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let digits = if work.zipf { 31 } else { 8 };
+        let mut order: Vec<u32> = (0..count as u32).collect();
+        rng.shuffle(&mut order);
+        if work.zipf {
+            let running_sum = |sum: &mut f64, rank| {
+                *sum += (rank as f64).powf(-ZIPF_EXPONENT);
+                Some(*sum)
+            };
+            let sums: Vec<f64> = (1..=count).scan(0.0, running_sum).collect();
+            let mut draw = || {
+                let point = rng.f64() * sums[count - 1];
+                sums.partition_point(|sum| *sum < point) as u32
+            };
+            order = (0..1 << 16).map(|_| draw()).collect();
+        }
+        let value = |number: usize| {
+            format!("{number:07} ")
+                .bytes()
+                .cycle()
+                .take(work.value as usize)
+                .collect()
+        };
+        Data {
+            keys: (0..count)
+                .map(|number| format!("user:{number:0digits$}"))
+                .collect(),
+            values: (0..count).map(value).collect(),
+            order,
+        }
+    }
+
+    /// Compares a small value whole, and a large one by its length and both ends.
+    #[inline]
+    pub fn check(&self, number: usize, value: &[u8]) {
+        let expected = &self.values[number];
+        let (head, tail) = (
+            expected.len().min(256),
+            expected
+                .len()
+                .saturating_sub(64)
+                .max(expected.len().min(256)),
+        );
+        let is_right = value.len() == expected.len()
+            && value[..head] == expected[..head]
+            && value[tail..] == expected[tail..];
+        assert!(is_right, "a wrong value for {}", self.keys[number]);
+    }
+
+    /// Checks a value that came back with its key.
+    #[inline]
+    pub fn check_keyed(&self, key: &[u8], value: &[u8]) {
+        let digits = key[key.len() - 7..].iter();
+        self.check(
+            digits.fold(0, |number, digit| number * 10 + usize::from(digit - b'0')),
+            value,
+        );
+    }
+}

@@ -1,0 +1,303 @@
+//! Times each feature at a usual size and at ten times it, and prints a Markdown table.
+
+use std::time::{Duration, Instant};
+
+use memshard::{Builder, Bytes, Client, Drain, Json, Tls, Ttl};
+use memshard_benches::{Caller, Cores, Figures, Servers, current_thread, median_by, run_callers};
+use memshard_tests::{HOUR, count_hits, keys, keys_on, store_all};
+
+const CALLERS: usize = 64;
+const KEYS: usize = 1024;
+const TIME: Duration = Duration::from_millis(500);
+const WINDOW: Duration = Duration::from_secs(600);
+
+fn main() {
+    println!("| Work | Thousand keys/s | CPU ns/key |\n|---|---|---|");
+    current_thread().block_on(async {
+        let servers = Servers::start(4, Cores::Servers, &[]).await;
+        for scale in [1, 10] {
+            values(&servers, scale).await;
+        }
+        patterns(&servers).await;
+        tls().await;
+        for count in [100_000, 1_000_000] {
+            handover(count).await;
+        }
+        println!();
+        one_server_frozen(&servers).await;
+    });
+    rebuilds();
+}
+
+/// Calls `work` with one key after another.
+struct Each<F> {
+    cache: Client,
+    keys: std::iter::Cycle<std::vec::IntoIter<String>>,
+    work: F,
+}
+
+impl<F, R> Caller for Each<F>
+where
+    F: Fn(Client, String) -> R + Send + 'static,
+    R: Future<Output = usize> + Send,
+{
+    fn call(&mut self) -> impl Future<Output = usize> + Send {
+        (self.work)(self.cache.clone(), self.keys.next().expect("some keys"))
+    }
+}
+
+/// The median of three runs, with a caller for each list of keys.
+async fn measure<R>(
+    cache: &Client,
+    keys: &[Vec<String>],
+    work: impl Fn(Client, String) -> R + Clone + Send + 'static,
+) -> Figures
+where
+    R: Future<Output = usize> + Send,
+{
+    let mut runs = Vec::new();
+    for _ in 0..3 {
+        let caller = |keys: &Vec<String>| Each {
+            cache: cache.clone(),
+            keys: keys.clone().into_iter().cycle(),
+            work: work.clone(),
+        };
+        runs.push(run_callers(keys.iter().map(caller).collect(), TIME).await);
+    }
+    median_by(&runs, |run| run.keys_per_second)
+}
+
+async fn row<R>(
+    name: String,
+    cache: &Client,
+    work: impl Fn(Client, String) -> R + Clone + Send + 'static,
+) where
+    R: Future<Output = usize> + Send,
+{
+    let shares: Vec<_> = keys(KEYS)
+        .chunks(KEYS / CALLERS)
+        .map(<[String]>::to_vec)
+        .collect();
+    let figures = measure(cache, &shares, work).await;
+    println!(
+        "| {name} | {:.0} | {:.0} |",
+        figures.keys_per_second / 1e3,
+        figures.cpu_ns_per_key
+    );
+}
+
+async fn client(builder: Builder, servers: &Servers, prefix: &str) -> Client {
+    builder
+        .connect(servers.addresses())
+        .await
+        .unwrap()
+        .with_prefix(prefix)
+        .unwrap()
+}
+
+/// Sets and gets of `value` as `T`.
+async fn both_ways<T>(name: &str, cache: &Client, value: T)
+where
+    T: memshard::Encode + memshard::Decode + Send + Sync + 'static,
+{
+    let size = value.encode().unwrap().bytes.len();
+    let value: &'static T = Box::leak(Box::new(value));
+    row(
+        format!("set {name}, {size} B"),
+        cache,
+        move |cache, key| async move { cache.set(key, value, HOUR).await.map(|()| 1).unwrap() },
+    )
+    .await;
+    row(
+        format!("get {name}, {size} B"),
+        cache,
+        |cache, key| async move { cache.get::<T>(key).await.unwrap().map(|_| 1).unwrap() },
+    )
+    .await;
+}
+
+async fn values(servers: &Servers, scale: usize) {
+    let cache = client(Client::builder(), servers, "value:").await;
+    let text = |len| {
+        (0..)
+            .flat_map(|n: u32| format!("row {} is ok; ", n * n % 997).into_bytes())
+            .take(len)
+            .map(char::from)
+            .collect::<String>()
+    };
+    both_ways("bytes", &cache, Bytes::from(text(200 * scale))).await;
+    both_ways("string", &cache, text(200 * scale)).await;
+    both_ways(
+        "JSON",
+        &cache,
+        Json(vec![(12345u32, "a name".to_owned()); 12 * scale]),
+    )
+    .await;
+    let compressing = client(Client::builder().compress_above(1024), servers, "packed:").await;
+    both_ways("compressed", &compressing, text(10_000 * scale)).await;
+}
+
+async fn patterns(servers: &Servers) {
+    let cache = client(Client::builder(), servers, "pattern:").await;
+    let load = |keys: Vec<String>| async {
+        Ok::<_, String>(
+            keys.into_iter()
+                .map(|key| (key, Bytes::from_static(&[b'x'; 100]))),
+        )
+    };
+    for batch in [10, 100] {
+        for (kind, ttl) in [("hits", HOUR), ("misses", Ttl::secs(0))] {
+            row(
+                format!("fetch_many of {batch}, {kind}"),
+                &cache,
+                move |cache, key| async move {
+                    let found = cache
+                        .fetch_many((0..batch).map(|n| format!("{key}:{kind}:{n}")), ttl, load)
+                        .await
+                        .unwrap();
+                    found
+                        .into_iter()
+                        .map(|value| value.unwrap().unwrap())
+                        .count()
+                },
+            )
+            .await;
+        }
+    }
+    for size in [200, 2000] {
+        let rewrite = move |_: Option<Vec<u8>>| vec![b'x'; size];
+        row(format!("update, {size} B"), &cache, move |cache, key| async move { cache.update(key, HOUR, rewrite).await.map(|_| 1).unwrap() }).await;
+    }
+    let add_one = |count: Option<u64>| count.unwrap_or(0) + 1;
+    row(
+        "update, all on one key".into(),
+        &cache,
+        move |cache, _| async move { cache.update("hot", HOUR, add_one).await.map(|_| 1).unwrap() },
+    )
+    .await;
+    row("incr_or_create".into(), &cache, |cache, key| async move {
+        cache
+            .incr_or_create(key + ":n", 1, HOUR)
+            .await
+            .map(|_| 1)
+            .unwrap()
+    })
+    .await;
+    row("delete".into(), &cache, |cache, key| async move {
+        cache.delete(key).await.map(|_| 1).unwrap()
+    })
+    .await;
+}
+
+async fn tls() {
+    let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let pem = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &pem,
+        issued.cert.pem() + &issued.signing_key.serialize_pem(),
+    )
+    .unwrap();
+    let files = format!("ssl_chain_cert={0},ssl_key={0}", pem.path().display());
+    let servers = Servers::start(4, Cores::Servers, &["-Z", "-o", &files]).await;
+    let cache = client(
+        Client::builder().tls(Tls::new().ca(issued.cert.pem())),
+        &servers,
+        "",
+    )
+    .await;
+    for size in [200, 2000] {
+        both_ways("through TLS", &cache, Bytes::from(vec![b'x'; size])).await;
+    }
+}
+
+/// Every key moves, from four servers to four others.
+async fn handover(count: usize) {
+    let (old, new) = (
+        Servers::start(4, Cores::Servers, &[]).await,
+        Servers::start(4, Cores::Servers, &[]).await,
+    );
+    let (keys, value) = (keys(count), |key: &str| format!("{key:100}"));
+    let cache = client(Client::builder().handover(WINDOW), &old, "").await;
+    let print = |name: &str, started: Instant| {
+        println!(
+            "| {name}, {count} keys | {:.0} | |",
+            count as f64 / started.elapsed().as_secs_f64() / 1e3
+        )
+    };
+    store_all(&cache, &keys, value).await;
+    cache.set_servers(new.addresses()).await.unwrap();
+    for name in [
+        "handover: first read of moved keys",
+        "handover: second read",
+    ] {
+        let started = Instant::now();
+        for batch in keys.chunks(1000) {
+            assert_eq!(count_hits(&cache, batch, value).await, batch.len());
+        }
+        print(name, started);
+    }
+    cache.flush().await;
+    let cache = client(Client::builder().handover(WINDOW), &old, "").await;
+    store_all(&cache, &keys, value).await;
+    cache.set_servers(new.addresses()).await.unwrap();
+    let started = Instant::now();
+    assert_eq!(
+        cache.drain(&Drain::all_keys(), |_| ()).await.unwrap().moved,
+        count as u64
+    );
+    print("drain", started);
+}
+
+/// A quarter of the callers use the server that freezes, and keep calling it.
+async fn one_server_frozen(servers: &Servers) {
+    let cache = client(Client::builder(), servers, "").await;
+    let shares: Vec<_> = (0..256)
+        .map(|caller| keys_on(&cache, caller % 4, 100))
+        .collect();
+    store_all(&cache, &shares[..4].concat(), |key| format!("{key:100}")).await;
+    let victim = |cache: &Client, key: &str| memshard_tests::owner(cache, key) == 0;
+    let get = move |cache: Client, key: String| async move {
+        let found = cache.get::<Bytes>(&key).await;
+        if victim(&cache, &key) {
+            0
+        } else {
+            found.unwrap().map(|_| 1).unwrap()
+        }
+    };
+    let healthy = measure(&cache, &shares, get).await.keys_per_second;
+    servers.0[0].freeze();
+    let frozen = measure(&cache, &shares, get).await.keys_per_second;
+    servers.0[0].resume();
+    println!(
+        "With one of four servers frozen, the others' callers keep {:.0}% of their throughput.",
+        100.0 * frozen / healthy
+    );
+}
+
+/// The longest that a task waits for its turn while the ring is rebuilt. The servers are Unix
+/// socket paths that do not exist.
+fn rebuilds() {
+    Cores::Any.enter();
+    let folder = tempfile::tempdir().unwrap();
+    let list = |count| {
+        (0..count)
+            .map(|n| format!("{}/{n}", folder.path().display()))
+            .collect::<Vec<_>>()
+    };
+    for count in [100, 1000] {
+        current_thread().block_on(async {
+            let cache = Client::connect(list(count)).await.unwrap();
+            tokio::time::sleep(TIME).await;
+            let (started, mut longest) = (Instant::now(), Duration::ZERO);
+            let longer = list(count + 1);
+            let change = tokio::spawn(async move { cache.set_servers(longer).await.map(|()| cache) });
+            while !change.is_finished() {
+                let before = Instant::now();
+                tokio::task::yield_now().await;
+                longest = longest.max(before.elapsed());
+            }
+            println!("Adding a server to {count} takes {:.1?}; the runtime's longest pause is {longest:.1?}.", started.elapsed());
+            change.await.unwrap().unwrap();
+        });
+    }
+}
