@@ -1,0 +1,213 @@
+//! Draining, and previewing a drain.
+
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use memshard::{Client, Drain, DrainReport, ErrorKind, Scheme};
+use memshard_stub::{Fault, When};
+use memshard_tests::{Backend, connect, keys, on_both};
+
+use crate::support::*;
+
+on_both!(
+    a_drain_leaves_one_current_copy_of_each_key,
+    leftovers_go_before_anything_moves,
+    keys_outside_the_scope_are_untouched,
+    a_handles_prefix_is_placed_as_its_scheme_says,
+    a_dropped_drain_can_be_repeated,
+    without_a_handover_a_drain_deletes_leftovers,
+);
+
+async fn drain_all(client: &Client) -> DrainReport {
+    client.drain(&Drain::all_keys(), |_| ()).await.unwrap()
+}
+
+fn paced(keys_per_second: u32) -> Drain {
+    Drain::all_keys().keys_per_second(NonZeroU32::new(keys_per_second).unwrap())
+}
+
+async fn a_drain_leaves_one_current_copy_of_each_key(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(10).await, keys(5000));
+    let (old, new) = (named(&fleet, 0..8), named(&fleet, 0..10));
+    let client = handing_over(&old).await;
+    put_all(&client, &keys, 1).await;
+    let only_new = connect(&new).await;
+    let preview = only_new.preview_drain(&Drain::all_keys(), &old).await;
+    let (moved, stayed) = change(&client, &new, &keys).await;
+    assert_eq!(preview.unwrap().to_move, moved.len() as u64);
+
+    assert_eq!(hits(&client, &moved[..100], 1).await, 100);
+    let report = drain_all(&client).await;
+    let count = moved.len() as u64;
+    let counts = (report.to_move, report.done, report.moved, report.leftovers);
+    assert_eq!(counts, (count, count, count - 100, 0));
+    assert_eq!(hits(&only_new, &keys, 1).await, keys.len());
+    assert_eq!(drain_all(&client).await.done, 0);
+
+    put_all(&only_new, &keys, 2).await;
+    assert_eq!(hits(&connect(&old).await, &keys, 2).await, stayed.len());
+}
+
+async fn leftovers_go_before_anything_moves(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(3).await, keys(300));
+    let (old, new) = (named(&fleet, 0..2), named(&fleet, 0..3));
+    for server in 0..3 {
+        put_all(&connect(named(&fleet, [server])).await, &keys, 9).await;
+    }
+    let client = handing_over(&old).await;
+    put_all(&client, &keys, 1).await;
+    client.delete_many(&keys[200..]).await;
+    client.set_servers(&new).await.unwrap();
+    let watch = |so_far: &DrainReport| assert!(so_far.moved == 0 || so_far.done > so_far.leftovers);
+    let report = client.drain(&paced(2000), watch).await.unwrap();
+    assert_eq!(report.leftovers, 600);
+    let mut copies = 0;
+    for server in 0..3 {
+        copies += hits(&connect(named(&fleet, [server])).await, &keys, 1).await;
+    }
+    assert_eq!(copies, 200);
+    assert_eq!(hits(&connect(&new).await, &keys, 1).await, 200);
+}
+
+async fn keys_outside_the_scope_are_untouched(backend: Backend) {
+    let fleet = backend.fleet(2).await;
+    let [old, new] = alone(&fleet);
+    let (only_old, only_new) = (connect(&old).await, connect(&new).await);
+    let ours = ["app:a:1", "app:a:%41é\t"].map(String::from);
+    let others = ["app:b:1", "app:a", "a:1", "x:app:a:1"].map(String::from);
+    put_all(&only_old, &ours, 1).await;
+    put_all(&only_old, &others, 1).await;
+    put_all(&only_new, &others, 2).await;
+    let handle = switched(&old, &new).await.with_prefix("app:").unwrap();
+    let scope = Drain::prefix("a:");
+    assert_eq!(handle.preview_drain(&scope, &old).await.unwrap().to_move, 2);
+    assert_eq!(
+        hits(&only_new, &ours, 1).await,
+        0,
+        "a preview moves nothing"
+    );
+    assert_eq!(handle.drain(&scope, |_| ()).await.unwrap().moved, 2);
+    assert_eq!(hits(&only_new, &ours, 1).await, 2);
+    assert_eq!(hits(&only_old, &ours, 1).await, 0);
+    assert_eq!(hits(&only_old, &others, 1).await, 4);
+    assert_eq!(hits(&only_new, &others, 2).await, 4);
+    let unscoped = handle.drain(&Drain::prefix(""), |_| ()).await;
+    assert_eq!(unscoped.unwrap_err().kind(), ErrorKind::Config);
+}
+
+async fn a_handles_prefix_is_placed_as_its_scheme_says(backend: Backend) {
+    assert_ne!(Scheme::Ketama.hashes_prefix(), Scheme::Ring.hashes_prefix());
+    for scheme in [Scheme::Ketama, Scheme::Ring] {
+        let (fleet, keys) = (backend.fleet(3).await, keys(300));
+        let start = async |servers| {
+            let builder = with_handover().scheme(scheme.clone());
+            let client = builder.connect(named(&fleet, servers)).await.unwrap();
+            client.with_prefix("app:").unwrap()
+        };
+        let handle = start(0..2).await;
+        put_all(&handle, &keys, 1).await;
+        handle.set_servers(named(&fleet, 0..3)).await.unwrap();
+        let report = drain_all(&handle).await;
+        assert!(report.moved > 50 && report.leftovers == 0, "{report:?}");
+        assert_eq!(hits(&start(0..3).await, &keys, 1).await, 300);
+    }
+}
+
+async fn a_dropped_drain_can_be_repeated(backend: Backend) {
+    for by_a_new_process in [false, true] {
+        let (fleet, keys) = (backend.fleet(2).await, keys(1000));
+        let [old, new] = alone(&fleet);
+        put_all(&connect(&old).await, &keys, 1).await;
+        let mut client = switched(&old, &new).await;
+        let (begun, pace) = (tokio::sync::Notify::new(), paced(500));
+        let watch = |so_far: &DrainReport| {
+            if so_far.moved > 0 {
+                begun.notify_one();
+            }
+        };
+        tokio::select! {
+            biased;
+            () = begun.notified() => {}
+            report = client.drain(&pace, watch) => panic!("not interrupted: {report:?}"),
+        }
+        if by_a_new_process {
+            client.close().await;
+            client = switched(&old, &new).await;
+        }
+        assert!((1..1000).contains(&drain_all(&client).await.moved));
+        assert_eq!(hits(&connect(&new).await, &keys, 1).await, 1000);
+        assert_eq!(hits(&connect(&old).await, &keys, 1).await, 0);
+    }
+}
+
+async fn without_a_handover_a_drain_deletes_leftovers(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(3).await, keys(300));
+    let old = named(&fleet, 0..2);
+    let client = connect(&old).await;
+    put_all(&client, &keys, 1).await;
+    let (moved, stayed) = change(&client, &named(&fleet, 0..3), &keys).await;
+    let report = drain_all(&client).await;
+    assert_eq!((report.leftovers, report.moved), (moved.len() as u64, 0));
+    assert_eq!(hits(&connect(&old).await, &keys, 1).await, stayed.len());
+}
+
+#[tokio::test]
+async fn a_drain_keeps_to_its_rate() {
+    let [old, new] = stubs().await;
+    put_all(&connect([old.address()]).await, &keys(200), 1).await;
+    let client = switched([old.address()], [new.address()]).await;
+    let began = Instant::now();
+    assert_eq!(client.drain(&paced(400), |_| ()).await.unwrap().moved, 200);
+    assert!(began.elapsed() >= Duration::from_millis(400));
+}
+
+#[tokio::test]
+async fn a_write_during_a_drain_wins() {
+    // The drain is held as it deletes the leftover, reads the old value, and stores the copy.
+    for (server, command) in [(1, "md"), (0, "mg"), (1, "cas")] {
+        for verb in [Verb::Set, Verb::Delete, Verb::Incr] {
+            let stubs: [_; 2] = stubs().await;
+            let [old, new] = stubs.each_ref().map(|stub| [stub.address()]);
+            put(&connect(&old).await, KEY, 50).await;
+            put(&connect(&new).await, KEY, 9).await;
+            let (operator, writer) = (switched(&old, &new).await, switched(&old, &new).await);
+            let hold = stubs[server].inject(When::command(command).key(KEY).times(1), Fault::Hold);
+            interleave(drain_all(&operator), hold, verb.run(&writer, KEY)).await;
+            let value = read(&connect(&new).await, KEY).await;
+            assert_eq!(value, verb.expect(Some(50)).1, "{verb:?} at {command}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_drain_that_cannot_copy_keeps_the_old_value() {
+    let [old, new] = stubs().await;
+    put(&connect([old.address()]).await, KEY, 1).await;
+    let client = switched([old.address()], [new.address()]).await;
+    let full = Fault::ReplaceReply(b"SERVER_ERROR out of memory storing object\r\n".into());
+    for (stub, command, fault) in [(&old, "mg", Fault::Close), (&new, "cas", full)] {
+        let _failing = stub.inject(When::command(command).key(KEY), fault);
+        assert!(client.drain(&Drain::all_keys(), |_| ()).await.is_err());
+        assert!(old.peek(KEY).is_some(), "{command}");
+    }
+}
+
+#[tokio::test]
+async fn a_drain_after_the_window_brings_nothing_back() {
+    let [old, new] = stubs().await;
+    let early = finish_handover(&old, &new).await;
+    early.delete(KEY).await.unwrap();
+    put(&early, "newer", 2).await;
+    let report = drain_all(&switched([old.address()], [new.address()]).await).await;
+    assert!(report.window_passed);
+    assert_eq!((old.peek(KEY), read(&early, KEY).await), (None, None));
+    assert_eq!(read(&early, "newer").await, Some(2));
+}
+
+#[tokio::test]
+async fn a_prepared_client_refuses_to_drain() {
+    let [old, new] = stubs().await;
+    let client = prepared([old.address()], [new.address()]).await;
+    let refusal = client.drain(&Drain::all_keys(), |_| ()).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Config);
+}

@@ -1,0 +1,211 @@
+//! With default options, a server's old copies are never served when keys return to it.
+
+use memshard::{Client, ServerState};
+use memshard_stub::{Fault, Stub, When};
+use memshard_tests::{
+    Backend, HOUR, ServerOptions, TestServer, Twemproxy, connect, eventually, keys, on_both,
+    patient, until_state,
+};
+use std::time::Duration;
+
+use crate::support::*;
+
+on_both!(
+    no_verb_sees_a_leftover,
+    grow_overwrite_shrink,
+    remove_overwrite_add_back,
+    the_first_change_was_another_processes,
+    the_gaining_server_is_away_during_the_change,
+    new_values_hit_after_a_restart,
+    a_restart_does_not_free_another_clients_lock,
+    without_cas_no_verb_sees_a_leftover,
+    a_flapping_list_keeps_the_hits_of_unmoved_keys,
+    leftovers_stay_hidden_after_many_changes,
+);
+
+/// Leaves 50 under each verb's key on `home`, deletes the keys elsewhere, and comes back.
+async fn leave_and_return(home: &[String], away: &[String]) -> Client {
+    let client = connect(home).await;
+    put_all(&client, &Verb::keys(), 50).await;
+    client.set_servers(away).await.unwrap();
+    client.delete_many(Verb::keys()).await;
+    client.set_servers(home).await.unwrap();
+    client
+}
+
+async fn no_verb_sees_a_leftover(backend: Backend) {
+    let fleet = backend.fleet(2).await;
+    let [home, away] = alone(&fleet);
+    check_every_verb(&leave_and_return(&home, &away).await, None).await;
+}
+
+async fn grow_overwrite_shrink(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(4).await, keys(600));
+    let client = connect(named(&fleet, 0..3)).await;
+    put_all(&client, &keys, 1).await;
+    let (moved, stayed) = change(&client, &named(&fleet, 0..4), &keys).await;
+    assert_eq!(hits(&client, &keys, 1).await, stayed.len());
+    put_all(&client, &moved, 2).await;
+    client.remove_server("s3").await.unwrap();
+    assert!(moved.len() > 100);
+    assert_eq!(hits(&client, &moved, 2).await, 0);
+    assert_eq!(hits(&client, &stayed, 1).await, stayed.len());
+    put_all(&client, &moved, 3).await;
+    assert_eq!(hits(&client, &moved, 3).await, moved.len());
+}
+
+async fn remove_overwrite_add_back(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(3).await, keys(600));
+    let client = connect(named(&fleet, 0..3)).await;
+    put_all(&client, &keys, 1).await;
+    let (moved, stayed) = change(&client, &named(&fleet, 0..2), &keys).await;
+    put_all(&client, &keys, 2).await;
+    client.add_server(&named(&fleet, [2])[0]).await.unwrap();
+    assert!(fleet[2].raw().await.get(&moved[0]).await.is_some());
+    assert_eq!(hits(&client, &keys, 2).await, stayed.len());
+}
+
+async fn the_first_change_was_another_processes(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(3).await, keys(300));
+    let (small, large) = (named(&fleet, 0..2), named(&fleet, 0..3));
+    let earlier = connect(&small).await;
+    put_all(&earlier, &keys, 1).await;
+    let (_, stayed) = change(&earlier, &large, &keys).await;
+    put_all(&earlier, &keys, 2).await;
+    earlier.close().await;
+
+    let running = connect(&large).await;
+    running.set_servers(&small).await.unwrap();
+    assert_eq!(hits(&running, &keys, 2).await, stayed.len());
+    let redeployed = patient().previous(&large).connect(&small).await.unwrap();
+    assert_eq!(hits(&redeployed, &keys, 2).await, stayed.len());
+    assert_eq!(hits(&switched(&large, &small).await, &keys, 2).await, 300);
+}
+
+async fn the_gaining_server_is_away_during_the_change(backend: Backend) {
+    let fleet = backend.fleet(2).await;
+    let [home, away] = alone(&fleet);
+    put_all(&connect(&home).await, &Verb::keys(), 50).await;
+    fleet[0].freeze();
+    let hasty = Client::builder().timeout(Duration::from_secs(2));
+    let client = hasty.connect(&away).await.unwrap();
+    client.set_servers(&home).await.unwrap();
+    fleet[0].resume();
+    eventually("an answer", async || client.get::<u64>(KEY).await.is_ok()).await;
+    check_every_verb(&client, None).await;
+}
+
+#[tokio::test]
+async fn the_gaining_server_is_cut_off_during_the_change() {
+    let [home, away] = stubs().await;
+    put_all(&connect([home.address()]).await, &Verb::keys(), 50).await;
+    home.cut();
+    let client = connect([away.address()]).await;
+    client.set_servers([home.address()]).await.unwrap();
+    assert!(client.get::<u64>(KEY).await.is_err());
+    home.heal();
+    until_state(&client, 0, ServerState::Up).await;
+    check_every_verb(&client, None).await;
+}
+
+/// A client whose floor on the first server is far above that server's restarted counter.
+async fn change_then_restart(servers: &[TestServer]) -> Client {
+    let client = connect([servers[0].address()]).await;
+    put_all(&client, &keys(500), 1).await;
+    for server in [&servers[1], &servers[0]] {
+        client.set_servers([server.address()]).await.unwrap();
+    }
+    servers[0].restart().await;
+    client
+}
+
+async fn new_values_hit_after_a_restart(backend: Backend) {
+    let fleet = backend.fleet(2).await;
+    let client = change_then_restart(&fleet).await;
+    eventually("a write", async || client.set(KEY, 1, HOUR).await.is_ok()).await;
+    put_all(&client, &Verb::keys(), 50).await;
+    check_every_verb(&client, Some(50)).await;
+}
+
+async fn a_restart_does_not_free_another_clients_lock(backend: Backend) {
+    let fleet = backend.fleet(2).await;
+    let client = change_then_restart(&fleet).await;
+    assert!(take_lock(&connect([fleet[0].address()]).await, KEY).await);
+    eventually("an answer", async || {
+        let taken = client.add(KEY, 2, HOUR).await;
+        assert!(!matches!(taken, Ok(true)), "the lock was taken twice");
+        taken.is_ok()
+    })
+    .await;
+}
+
+async fn without_cas_no_verb_sees_a_leftover(backend: Backend) {
+    let options = ServerOptions {
+        without_cas: true,
+        ..ServerOptions::default()
+    };
+    let fleet = backend.fleet_with(2, options).await;
+    let [home, away] = alone(&fleet);
+    check_every_verb(&leave_and_return(&home, &away).await, None).await;
+}
+
+#[tokio::test]
+async fn no_verb_sees_a_leftover_on_a_stub_proxy() {
+    let proxy = Stub::builder().without_meta().start().await.unwrap();
+    let [away] = stubs().await;
+    let client = leave_and_return(&[proxy.address()], &[away.address()]).await;
+    check_every_verb(&client, None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs memcached and nutcracker"]
+async fn no_verb_sees_a_leftover_behind_twemproxy() {
+    let fleet = Backend::Memcached.fleet(3).await;
+    let proxy = Twemproxy::start(&fleet.addresses()[..2]).await;
+    let client = leave_and_return(&[proxy.address()], &[fleet[2].address()]).await;
+    check_every_verb(&client, None).await;
+}
+
+async fn a_flapping_list_keeps_the_hits_of_unmoved_keys(backend: Backend) {
+    let (fleet, keys) = (backend.fleet(3).await, keys(100));
+    let lists = [named(&fleet, 0..3), named(&fleet, 0..2)];
+    let client = connect(&lists[1]).await;
+    put_all(&client, &keys, 1000).await;
+    for flap in 0..40 {
+        let (moved, stayed) = change(&client, &lists[flap % 2], &keys).await;
+        assert_eq!(hits(&client, &moved, 0).await, 0, "flap {flap}");
+        assert_eq!(hits(&client, &stayed, 1000).await, stayed.len());
+        put_all(&client, &moved, 1).await;
+    }
+}
+
+async fn leftovers_stay_hidden_after_many_changes(backend: Backend) {
+    let fleet = backend.fleet(2).await;
+    let [home, away] = alone(&fleet);
+    let client = leave_and_return(&home, &away).await;
+    // Each name makes another layout, in which no key moves.
+    for name in 0..40 {
+        let renamed = format!("name{name}={}", fleet[0].address());
+        put(&client, KEY, name).await;
+        client.set_servers([renamed]).await.unwrap();
+        assert_eq!(read(&client, KEY).await, Some(name));
+    }
+    check_every_verb(&client, None).await;
+}
+
+#[tokio::test]
+async fn a_write_that_outlasts_two_changes_is_a_leftover() {
+    let [home, away] = stubs().await;
+    let client = connect([home.address()]).await;
+    let slow = home.inject(When::command("set").key(KEY), Fault::Hold);
+    tokio::join!(put(&client, KEY, 1), async {
+        slow.fired().await;
+        client.set_servers([away.address()]).await.unwrap();
+        put(&client, KEY, 2).await;
+        let (changed, ()) = tokio::join!(client.set_servers([home.address()]), async {
+            slow.release()
+        });
+        changed.unwrap();
+    });
+    assert_eq!(read(&client, KEY).await, None);
+}
