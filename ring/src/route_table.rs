@@ -170,13 +170,16 @@ impl FromStr for RouteTable {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let (by, text) = match text.trim_start().split_once(':') {
-            Some(("hash", rest)) => (RouteBy::Hash, rest),
-            Some(("number", rest)) => (RouteBy::Number, rest),
-            _ => (RouteBy::Number, text),
-        };
+        let mut by = RouteBy::Number;
         let mut ranges = Vec::new();
-        for_each_line(text, |line| {
+        for_each_line(text, |mut line| {
+            if ranges.is_empty() {
+                (by, line) = match line.trim_start().split_once(':') {
+                    Some(("hash", rest)) => (RouteBy::Hash, rest),
+                    Some(("number", rest)) => (RouteBy::Number, rest),
+                    _ => (by, line),
+                };
+            }
             for entry in line.split(is_separator).filter(|entry| !entry.is_empty()) {
                 ranges.push(parse_route(entry, by).ok_or_else(|| {
                     Error::new(format!(
