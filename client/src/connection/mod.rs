@@ -32,6 +32,8 @@ pub(crate) struct Ledger {
     pub timeout: Duration,
     pub journal: Arc<Journal>,
     pub tally: Tally,
+    /// Cloned for each abandoned connection whose writes may still run.
+    pub fences: Arc<()>,
 }
 
 impl Ledger {

@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
                 match self
                     .scope
                     .key(&entry.key)
-                    .map(|key| self.fate(&key?, entry.cas, server, report.window_passed))
+                    .map(|key| self.fate(&key?, entry.cas, server))
                 {
                     None | Some(Ok(Fate::Stays)) => {}
                     Some(Ok(Fate::Leftover)) => {
@@ -164,7 +164,7 @@ impl<'a> Run<'a> {
         Ok((leftovers, moving))
     }
 
-    fn fate(&self, key: &Key, cas: u64, holder: &Server, window_passed: bool) -> Result<Fate> {
+    fn fate(&self, key: &Key, cas: u64, holder: &Server) -> Result<Fate> {
         let owner = self.topology.current.owner(key)?;
         let route = self.topology.route(key, owner);
         let is_holder = |server: &Server| self.aliases.same(server.id(), holder.id());
@@ -176,21 +176,15 @@ impl<'a> Run<'a> {
                 Fate::Leftover
             });
         }
-        // A process that started after the window has a floor above the values that were moved.
-        Ok(
-            match route
-                .floor
-                .and_then(|floor| floor.mark())
-                .filter(|_| !window_passed)
+
+        Ok(match route.floor.and_then(|floor| floor.mark()) {
+            Some(Mark::Counter { cas: floor, boot })
+                if boot == owner.ledger.boot() && cas <= floor =>
             {
-                Some(Mark::Counter { cas: floor, boot })
-                    if boot == owner.ledger.boot() && cas <= floor =>
-                {
-                    Fate::Leftover
-                }
-                _ => Fate::Stays,
-            },
-        )
+                Fate::Leftover
+            }
+            _ => Fate::Stays,
+        })
     }
 
     fn keyed(&self, batch: Vec<(usize, Entry)>) -> impl Iterator<Item = (usize, Key, u64)> {

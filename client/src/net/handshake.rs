@@ -66,6 +66,7 @@ pub(crate) struct Dialer {
     known_addresses: Vec<IpAddr>,
     /// Set once the server has answered `mn`; after that it is never taken for a proxy.
     meta_dialect: Option<Dialect>,
+    has_stats: bool,
 }
 
 impl Dialer {
@@ -75,6 +76,7 @@ impl Dialer {
             address,
             known_addresses: Vec::new(),
             meta_dialect: None,
+            has_stats: false,
         }
     }
 
@@ -143,26 +145,40 @@ impl Dialer {
     /// twemproxy closes the connection on a meta command, but so may a failing server. The
     /// other end counts as a proxy only if it does so twice, with reads working before and after.
     pub async fn open(&mut self) -> Result<Opened> {
-        for with_stats in [true, false] {
-            let mut session = self.session().await?;
-            match self.describe(&mut session, with_stats).await {
-                Ok((dialect, boot)) => {
-                    return Ok(Opened {
-                        stream: session.into_stream()?,
-                        dialect,
-                        boot,
-                    });
-                }
-                Err(error) if self.meta_dialect.is_some() && !with_stats => return Err(error),
-                Err(_) => {}
-            }
+        if let Ok(opened) = self.try_meta(true).await? {
+            return Ok(opened);
         }
-        let stream = self.session().await?.into_stream()?;
-        Ok(Opened {
-            stream,
-            dialect: Dialect::CLASSIC,
-            boot: None,
-        })
+        let plain = match self.try_meta(false).await? {
+            Ok(opened) => opened,
+            Err(error) if self.meta_dialect.is_some() => return Err(error),
+            Err(_) => {
+                let stream = self.session().await?.into_stream()?;
+                return Ok(Opened {
+                    stream,
+                    dialect: Dialect::CLASSIC,
+                    boot: None,
+                });
+            }
+        };
+        // Without statistics a restart goes unnoticed, so only a server that never has any goes without.
+        match self.try_meta(true).await? {
+            Err(_) if !self.has_stats => Ok(plain),
+            opened => opened,
+        }
+    }
+
+    /// The outer error is a failure of classic reads, the inner one of the meta greeting.
+    async fn try_meta(&mut self, with_stats: bool) -> Result<Result<Opened>> {
+        let mut session = self.session().await?;
+        let described = self.describe(&mut session, with_stats).await;
+        self.has_stats |= with_stats && described.is_ok();
+        Ok(described.and_then(|(dialect, boot)| {
+            Ok(Opened {
+                stream: session.into_stream()?,
+                dialect,
+                boot,
+            })
+        }))
     }
 
     async fn describe(

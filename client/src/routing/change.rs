@@ -1,5 +1,6 @@
 //! Building the first topology, and replacing it when the servers change.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use memshard_ring::{HashTag, Placement, Scheme};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Router;
 use super::history::{Ending, Floors, History, Window};
@@ -18,6 +19,8 @@ use crate::error::{Error, Result};
 use crate::floor::{Floor, Mark};
 use crate::layout::Layout;
 use crate::server::{Context, Server};
+
+const LONGEST_FAREWELL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -100,18 +103,20 @@ impl Router {
             ..Topology::clone(&old)
         };
         if from == to {
-            self.topology.store(Arc::new(topology));
+            self.publish(topology);
             return Ok(());
         }
         let shards = start_servers(placement, &mut known, &self.context)?;
         let involved = distinct(old.current.servers.iter().chain(&shards.servers));
+        let reached = distinct(involved.iter().chain(old.history.window_servers()));
         topology.epoch += 1;
         match (step, self.handover) {
             (Step::Prepare, None) => {
                 return Err(Error::config("preparing a change needs Builder::handover"));
             }
             (Step::Prepare, Some(_)) => {
-                let agreement = marker::agree(&involved, from, to, Intent::Prepare).await;
+                let agreement =
+                    marker::agree(&reached, involved.len(), from, to, Intent::Prepare).await;
                 topology.next = Some((shards, agreement.aliases));
                 tracing::info!(%from, %to, "prepared for a change of servers");
             }
@@ -137,15 +142,19 @@ impl Router {
                     window,
                     may_join: prepared || step == Step::Resume,
                 };
-                let agreement = marker::agree(&involved, from, to, intent).await;
+                let agreement = marker::agree(&reached, involved.len(), from, to, intent).await;
                 let read_until = Instant::now() + agreement.time_left.min(window);
                 let floors = raise_floors(&involved, old.epoch, Some(&agreement)).await;
                 report_incapable(&involved, &floors);
+                let overlaps = old.history.window_servers().next().is_some();
+                let deletes_were_missed =
+                    overlaps && marker::deletes_were_missed(&old.all_servers()).await;
                 let write_until = Instant::now() + window * 2;
                 let window = Some(Window {
                     servers: old.current.servers.clone(),
                     read_until,
                     write_until,
+                    deletes_were_missed,
                 });
                 topology.switch(
                     shards,
@@ -159,8 +168,32 @@ impl Router {
                 tracing::info!(%from, %to, window = ?agreement.time_left, "changed servers, with handover");
             }
         }
-        self.topology.store(Arc::new(topology));
+        self.publish(topology);
         Ok(())
+    }
+
+    fn publish(&self, topology: Topology) {
+        let staying: HashSet<u64> = topology
+            .all_servers()
+            .iter()
+            .map(|server| server.id())
+            .collect();
+        let mut leaving = self.topology.swap(Arc::new(topology)).all_servers();
+        leaving.retain(|server| !staying.contains(&server.id()));
+        if !leaving.is_empty() {
+            self.spawn(see_off(leaving));
+        }
+    }
+}
+
+/// Keeps leaving servers for a while if a write may still reach them. One that comes back
+/// then waits for that write, which would otherwise land above its new floor.
+async fn see_off(mut leaving: Vec<Arc<Server>>) {
+    let end = Instant::now() + LONGEST_FAREWELL;
+    while !leaving.is_empty() && Instant::now() < end {
+        // Calls that were routed just before the change reach their queues meanwhile.
+        sleep(Duration::from_millis(20)).await;
+        leaving.retain(|server| server.is_unsettled());
     }
 }
 
@@ -199,8 +232,6 @@ async fn raise_floors(
     epoch: u64,
     agreement: Option<&Agreement>,
 ) -> Floors {
-    // Once the window has passed, the marker may be from an attempt that was rolled back.
-    let shared = agreement.filter(|agreement| !agreement.time_left.is_zero());
     let mut raising = Vec::new();
     for server in servers {
         raising.push(async move {
@@ -211,7 +242,7 @@ async fn raise_floors(
             {
                 if let (Mark::Counter { cas, .. }, Some(agreed)) = (
                     &mut mark,
-                    shared.and_then(|shared| shared.cas.get(&server.id())),
+                    agreement.and_then(|agreed| agreed.cas.get(&server.id())),
                 ) {
                     *cas = (*agreed).min(*cas);
                 }
@@ -249,6 +280,6 @@ async fn close_windows_at(moment: Instant, router: Weak<Router>) {
     let _changing = router.servers.lock().await;
     let mut topology = Topology::clone(&router.topology());
     topology.history.close_windows(moment);
-    router.topology.store(Arc::new(topology));
+    router.publish(topology);
     tracing::info!("the handover has ended");
 }

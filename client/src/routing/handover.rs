@@ -13,6 +13,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::marker;
 use super::pull::Stage;
 use super::round::Round;
 use super::topology::{Route, Topology};
@@ -190,8 +191,7 @@ impl<'t> Handover<'t> {
             }
             // Refused before anything is deleted, since the earlier owner may have the only copy.
             if let Some(token) = job.op.command.token()
-                && (token.origin != self.owner.ledger.origin()
-                    || (1..=job.op.floor).contains(&token.cas))
+                && (token.origin != self.owner.ledger.origin() || job.op.floor.hides(token))
             {
                 job.op.outcome.get_or_insert(Ok(Reply::Refused));
             }
@@ -252,6 +252,12 @@ impl<'t> Handover<'t> {
         };
         let mut round = Round::default();
         for index in indexes {
+            round.add(
+                self.owner,
+                index,
+                marker::missed_delete_key(),
+                command.clone(),
+            );
             round.add(
                 self.owner,
                 index,

@@ -50,6 +50,8 @@ pub(super) struct Window {
     pub read_until: Instant,
     /// Later than `read_until`, because other clients' windows end after ours.
     pub write_until: Instant,
+    /// While the placement lasted, some client may have failed to delete at an earlier owner.
+    pub deletes_were_missed: bool,
 }
 
 /// Maps the ids of servers to one id per process, where a server is spelt in two ways.
@@ -71,6 +73,14 @@ pub(crate) struct Source<'t> {
 }
 
 impl Past {
+    /// While this holds, every client of the handover still deletes at its owners.
+    fn is_readable(&self) -> bool {
+        self.ending
+            .window
+            .as_ref()
+            .is_some_and(|window| Instant::now() < window.read_until)
+    }
+
     #[inline]
     fn owner(&self, key: &Key) -> Option<u64> {
         owner_index(&self.placement, key)
@@ -102,13 +112,14 @@ impl History {
 
     fn floor_of_move(&self, key: &Key, mut id: u64, skip: usize) -> Option<&Arc<Floor>> {
         for (age, past) in self.past.iter().enumerate().skip(skip) {
-            match past.owner(key) {
-                Some(owner) if past.ending.aliases.same(owner, id) => id = owner,
-                _ if self.past[age + 1..]
-                    .iter()
-                    .take(past.covers)
-                    .any(|older| older.owner(key) == Some(id)) => {}
-                _ => return past.ending.floors.get(&id),
+            let is_us = |owner: &u64| past.ending.aliases.same(*owner, id);
+            let mut owners = self.past[age..]
+                .iter()
+                .take(1 + past.covers)
+                .filter_map(|past| past.owner(key));
+            match owners.find(is_us) {
+                Some(owner) => id = owner,
+                None => return past.ending.floors.get(&id),
             }
         }
         self.bedrock.get(&id)
@@ -138,7 +149,7 @@ impl History {
             }) {
                 continue;
             }
-            readable &= Instant::now() < window.read_until;
+            readable &= past.is_readable();
             sources.push(Source {
                 server,
                 floor: self.floor(key, server, age + 1),
@@ -172,23 +183,24 @@ impl History {
     /// Whether the latest change was a handover whose time for reading has passed.
     #[cfg(feature = "drain")]
     pub fn window_has_passed(&self) -> bool {
-        let window = self
-            .past
+        self.past
             .first()
-            .and_then(|past| past.ending.window.as_ref());
-        window.is_some_and(|window| window.read_until <= Instant::now())
+            .is_some_and(|past| past.ending.window.is_some() && !past.is_readable())
     }
 
     /// Adds the placement that has just ended.
     pub(super) fn push(&mut self, ended: &Shards, ending: Ending) {
         let owners: Vec<u64> = ended.servers.iter().map(|server| server.id()).collect();
         let covers = match ending.window {
-            Some(_) => self
+            Some(Window {
+                deletes_were_missed: false,
+                ..
+            }) => self
                 .past
                 .iter()
-                .take_while(|past| past.ending.window.is_some())
+                .take_while(|past| past.is_readable())
                 .count(),
-            None => 0,
+            _ => 0,
         };
         // A later spell of the same placement tells all that an earlier one does, so a list
         // that flaps does not fill the history.

@@ -48,6 +48,17 @@ fn marker_key() -> Key {
     Key::own(format_args!("change"))
 }
 
+/// Stored beside every tombstone, so that a later change can ask whether there are any.
+pub(super) fn missed_delete_key() -> Key {
+    Key::own(format_args!("missed"))
+}
+
+/// Whether any of `servers` has tombstones, or does not say.
+pub(super) async fn deletes_were_missed(servers: &[Arc<Server>]) -> bool {
+    let sightings = read(servers, &missed_delete_key(), 0..servers.len()).await;
+    sightings.values().filter(|found| found.is_none()).count() < servers.len()
+}
+
 fn store(mode: Mode, text: String, exptime: u32) -> Command {
     Command::Store {
         mode,
@@ -56,8 +67,11 @@ fn store(mode: Mode, text: String, exptime: u32) -> Command {
     }
 }
 
+/// The first `listed` of `servers` are in one of the two lists. The rest are left from earlier
+/// changes, which other clients may be done with.
 pub(super) async fn agree(
     servers: &[Arc<Server>],
+    listed: usize,
     from: Fingerprint,
     to: Fingerprint,
     intent: Intent,
@@ -69,7 +83,11 @@ pub(super) async fn agree(
     let (text, end) = match intent {
         Intent::Prepare => (format!("{change} prepared"), Duration::ZERO),
         Intent::Switch { window, may_join } => {
-            let ends: Option<Vec<Duration>> = sightings.values().flatten().map(end_of).collect();
+            let ends: Option<Vec<Duration>> = sightings
+                .range(..listed)
+                .filter_map(|(_, found)| found.as_ref())
+                .map(end_of)
+                .collect();
             let joined = ends
                 .filter(|_| may_join)
                 .and_then(|ends| ends.into_iter().max());

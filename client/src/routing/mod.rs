@@ -177,7 +177,7 @@ impl Topology {
         let mut outcome = op.take_outcome();
         match &outcome {
             Ok(Reply::Rerouted) => return None,
-            Ok(Reply::Found(found)) if op.floor > 0 && found.token.cas <= op.floor => {
+            Ok(Reply::Found(found)) if op.floor.hides(found.token) => {
                 if let Command::Lease { .. } = op.command {
                     op.obstructed = true;
                     return None;

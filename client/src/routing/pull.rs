@@ -7,7 +7,7 @@ use super::handover::{Handover, Job, tombstone};
 use super::round::Round;
 use crate::error::{Error, ErrorKind};
 use crate::ttl::Ttl;
-use crate::wire::{Command, Found, Mode, Outcome, Reply, Token};
+use crate::wire::{Command, Found, Level, Mode, Outcome, Reply, Token};
 
 /// Seconds for a placeholder that only has to outlast a copy.
 const COPY_LEASE: u32 = 5;
@@ -118,7 +118,7 @@ impl<'t> Handover<'t> {
                 job.find_nothing()
             }
             (_, Err(error)) => job.fail(self.owner, error),
-            (Stage::Inspect, Ok(Reply::Found(found))) if job.is_leftover(&found) => {
+            (Stage::Inspect, Ok(Reply::Found(found))) if job.op.floor.hides(found.token) => {
                 job.stage = Stage::Sweep(found.token);
             }
             (Stage::Inspect, Ok(Reply::Found(found)))
@@ -143,10 +143,7 @@ impl<'t> Handover<'t> {
                     Command::Look | Command::Peek | Command::Refresh { .. } => {
                         job.stage = Stage::Inspect
                     }
-                    _ => {
-                        job.op.floor = 0;
-                        job.arrive(Reply::Found(*found));
-                    }
+                    _ => job.arrive(Reply::Found(*found)),
                 }
             }
             (Stage::Recheck, Ok(Reply::Found(found))) if !found.is_placeholder() => {
@@ -179,13 +176,12 @@ impl<'t> Handover<'t> {
 impl Job<'_> {
     fn needs_pull(&self) -> bool {
         let command = &self.op.command;
-        // A token vouches for the item at the owner.
-        if self.op.outcome.is_some() || command.is_blind() || command.token().is_some() {
+        if self.op.outcome.is_some() || command.is_blind() {
             return false;
         }
         let builds_on_item = !command.is_read() || matches!(command, Command::Lease { .. });
         let refreshes = matches!(command, Command::Refresh { .. });
-        (self.can_read(0) && !refreshes) || (self.op.floor > 0 && builds_on_item)
+        (self.can_read(0) && !refreshes) || (self.op.floor.is_set() && builds_on_item)
     }
 
     fn can_read(&self, depth: usize) -> bool {
@@ -195,15 +191,11 @@ impl Job<'_> {
             .is_some_and(|source| source.readable)
     }
 
-    fn is_leftover(&self, found: &Found) -> bool {
-        self.op.floor > 0 && found.token.cas <= self.op.floor
-    }
-
     /// Whether what the earlier owner at `depth` holds is the key's real value.
     pub(super) fn counts_at(&self, depth: usize, found: &Found) -> bool {
         let source = &self.route.sources[depth];
         let level = match &source.floor {
-            None => Some(0),
+            None => Some(Level::default()),
             Some(floor) => floor
                 .mark()
                 .and_then(|mark| source.server.level(floor, mark, &self.op.key).ok()),
@@ -214,7 +206,7 @@ impl Job<'_> {
         source.readable
             && is_described
             && found.is_current()
-            && level.is_some_and(|level| found.token.cas > level)
+            && level.is_some_and(|level| !level.hides(found.token))
     }
 
     fn find_nothing(&mut self) {

@@ -106,10 +106,10 @@ impl Topology {
         };
         op.floor = level;
         // A read is checked afterwards. Other commands must not build on a leftover.
-        level == 0
+        !level.is_set()
             || op.command.is_blind()
             || (is_read && !op.obstructed)
-            || op.command.token().is_some_and(|token| token.cas > level)
+            || op.command.token().is_some_and(|token| !level.hides(token))
     }
 
     /// Runs `ops` on all their servers at once.

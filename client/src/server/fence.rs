@@ -3,6 +3,7 @@
 //! A server that was frozen runs what it had received when it resumes, in any order across
 //! connections. Half-closing the old connection and reading to its end proves that it has.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncWriteExt, copy, sink, split};
@@ -17,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub(super) struct Fence(JoinHandle<()>);
 
 impl Fence {
-    pub fn raise(Unsettled { stream, pins }: Unsettled) -> Fence {
+    pub fn raise(Unsettled { stream, pins }: Unsettled, standing: Arc<()>) -> Fence {
         // If we give up, the kernel must drop what it has not sent instead of retrying.
         if let Some(tcp) = stream.tcp() {
             let _ = socket2::SockRef::from(tcp).set_linger(Some(Duration::ZERO));
@@ -27,7 +28,7 @@ impl Fence {
             let mut nowhere = sink();
             // Errors end the connection just as well.
             let _ = tokio::join!(writer.shutdown(), copy(&mut reader, &mut nowhere));
-            drop(pins);
+            drop((pins, standing));
         }))
     }
 

@@ -87,7 +87,10 @@ impl Link {
                     failure
                         .iter()
                         .for_each(|error| self.health.mark_down(error));
-                    self.fence = pipeline.abandon(&end, &mut self.backlog).map(Fence::raise);
+                    let standing = self.backlog.queue.ledger.fences.clone();
+                    self.fence = pipeline
+                        .abandon(&end, &mut self.backlog)
+                        .map(|left| Fence::raise(left, standing));
                     failure
                 }
             };
@@ -145,14 +148,15 @@ impl Link {
 
     fn adopt(&mut self, opened: Opened) -> Pipeline {
         let ledger = self.backlog.queue.ledger.clone();
-        if std::mem::replace(&mut self.connected_before, true) {
+        let is_first = !std::mem::replace(&mut self.connected_before, true);
+        if !is_first {
             ledger.tally.reconnects.fetch_add(1, Ordering::Relaxed);
         }
         if let Some(boot) = opened.boot.filter(|_| !ledger.several_endpoints)
             && self
                 .boot
                 .replace(boot)
-                .is_none_or(|before| boot.is_restart_of(before))
+                .map_or(is_first, |before| boot.is_restart_of(before))
         {
             ledger
                 .boot

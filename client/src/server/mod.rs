@@ -18,7 +18,7 @@ use crate::floor::{Floor, Mark};
 use crate::key::Key;
 use crate::net::{Dialer, Network};
 use crate::tally::Tally;
-use crate::wire::{Command, Op, Reply};
+use crate::wire::{Command, Level, Op, Reply};
 
 /// A batch goes out in pieces of at most this, so that other callers get turns in between.
 const CHUNK_OPS: usize = 1024;
@@ -77,6 +77,7 @@ impl Server {
             timeout: context.network.timeout,
             journal: Arc::default(),
             tally: Tally::default(),
+            fences: Arc::default(),
         });
         let mut queues = Vec::new();
         for (index, endpoint) in endpoints.iter().enumerate() {
@@ -127,6 +128,12 @@ impl Server {
 
     pub fn queues(&self) -> &[Arc<Queue>] {
         &self.lanes.queues
+    }
+
+    /// Whether a write that was sent may be yet to run.
+    pub fn is_unsettled(&self) -> bool {
+        self.queues().iter().any(|queue| queue.in_flight() > 0)
+            || Arc::strong_count(&self.ledger.fences) > 1
     }
 
     /// Runs `ops` and returns them in order, each with its outcome.
@@ -189,15 +196,18 @@ impl Server {
         })
     }
 
-    /// Makes `key` safe to use under a measured `floor`, and returns the CAS up to which its
-    /// items are leftovers.
+    /// Makes `key` safe to use under a measured `floor`, and says which of its items are leftovers.
     #[inline]
-    pub fn level(&self, floor: &Floor, mark: Mark, key: &Key) -> Result<u64> {
+    pub fn level(&self, floor: &Floor, mark: Mark, key: &Key) -> Result<Level> {
         match mark {
+            Mark::Counter { cas, boot } if boot == self.ledger.boot() => Ok(Level {
+                cas,
+                origin: self.id() ^ boot,
+            }),
             // A restart emptied the server, and its counter began again.
-            Mark::Counter { cas, boot } => Ok(if boot == self.ledger.boot() { cas } else { 0 }),
+            Mark::Counter { .. } => Ok(Level::default()),
             Mark::NoCounter if floor.sweep(key, || self.ledger.journal.require_delete(key)) => {
-                Ok(0)
+                Ok(Level::default())
             }
             Mark::NoCounter => Err(Error::new(
                 ErrorKind::Overloaded,

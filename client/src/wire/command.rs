@@ -12,6 +12,25 @@ pub(crate) struct Token {
     pub origin: u64,
 }
 
+/// The CAS up to which the items of one run of a server are leftovers. The default has none.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Level {
+    pub cas: u64,
+    pub origin: u64,
+}
+
+impl Level {
+    #[inline]
+    pub fn is_set(self) -> bool {
+        self.cas > 0
+    }
+
+    #[inline]
+    pub fn hides(self, token: Token) -> bool {
+        self.is_set() && token.origin == self.origin && token.cas <= self.cas
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
     Set,
@@ -153,8 +172,8 @@ pub(crate) struct Op {
     pub position: usize,
     /// The index of the server that routing chose.
     pub owner: u32,
-    /// Items with a CAS up to this are leftovers. Above zero, a `Get` asks for the CAS.
-    pub floor: u64,
+    /// If there is one, a `Get` asks for the CAS.
+    pub floor: Level,
     /// It met a leftover, which has to go before it is tried again.
     pub obstructed: bool,
 }
@@ -174,7 +193,7 @@ impl Op {
             sent: Sent::No,
             position,
             owner: 0,
-            floor: 0,
+            floor: Level::default(),
             obstructed: false,
         }
     }

@@ -53,7 +53,7 @@ impl Encoder {
         matches!(op.command, Command::Get)
             && op.outcome.is_none()
             && self.dialect.meta
-            && (self.with_cas || op.floor == 0)
+            && (self.with_cas || !op.floor.is_set())
             && self
                 .line_start
                 .is_some_and(|start| out.added() - start < LINE_LIMIT)
@@ -76,7 +76,7 @@ impl Encoder {
         if let Command::Get = op.command {
             if self.line_start.is_none() {
                 self.line_start = Some(out.added());
-                self.with_cas |= op.floor > 0;
+                self.with_cas |= op.floor.is_set();
                 out.put(if self.with_cas { b"gets" } else { b"get" });
             }
             out.put(b" ").put(op.key.bytes());

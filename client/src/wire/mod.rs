@@ -9,7 +9,7 @@ mod reply;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use command::{Command, Mode, Op, Sent, Token};
+pub(crate) use command::{Command, Level, Mode, Op, Sent, Token};
 pub(crate) use decode::{Decoder, Step};
 pub(crate) use encode::Encoder;
 pub(crate) use inbox::Inbox;
