@@ -1,1 +1,14 @@
-//! The faults suite.
+//! Failing servers and links: never a wrong value, never a hang.
+
+mod bad_replies;
+mod cancellation;
+mod deadlines;
+mod health;
+mod late_writes;
+mod overflow;
+mod overload;
+mod rejoin;
+mod retries;
+mod rig;
+mod shutdown;
+mod slow_link;
