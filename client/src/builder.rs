@@ -237,9 +237,7 @@ impl Builder {
         let router = Router::start(placement, context, self.handover)?;
         match then {
             Some(layout) => router.change(Step::Resume, |_| layout).await?,
-            None if self.handover.is_some() && self.next.is_none() => {
-                router.declare_settled().await
-            }
+            None if self.handover.is_some() && self.next.is_none() => router.declare_settled(),
             None => {}
         }
         if let Some(next) = self.next {

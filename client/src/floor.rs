@@ -52,6 +52,10 @@ impl Floor {
         self.mark.get_or_init(|| mark);
     }
 
+    pub fn has_swept(&self, key: &Key) -> bool {
+        self.swept.lock().contains(&xxh3_64(key.bytes()))
+    }
+
     /// Calls `schedule_delete` unless it has succeeded for `key` before; false if it fails.
     pub fn sweep(&self, key: &Key, schedule_delete: impl FnOnce() -> bool) -> bool {
         let hash = xxh3_64(key.bytes());

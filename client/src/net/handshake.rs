@@ -64,6 +64,8 @@ pub(crate) struct Dialer {
     network: Arc<Network>,
     address: Address,
     known_addresses: Vec<IpAddr>,
+    /// Each failure moves on to a name's next address, since one may accept and not serve.
+    failures: usize,
     /// Set once the server has answered `mn`; after that it is never taken for a proxy.
     meta_dialect: Option<Dialect>,
     has_stats: bool,
@@ -75,6 +77,7 @@ impl Dialer {
             network,
             address,
             known_addresses: Vec::new(),
+            failures: 0,
             meta_dialect: None,
             has_stats: false,
         }
@@ -83,6 +86,12 @@ impl Dialer {
     /// A connection that is authenticated and has answered a real read. `version` would not do:
     /// a proxy answers that while its reads time out.
     pub async fn session(&mut self) -> Result<Session> {
+        let session = self.probe().await;
+        self.failures += usize::from(session.is_err());
+        session
+    }
+
+    async fn probe(&mut self) -> Result<Session> {
         let mut session = self.bare_session().await?;
         let mut failure = Error::new(ErrorKind::Unavailable, "no read succeeded");
         for _ in 0..PROBE_KEYS {
@@ -112,7 +121,7 @@ impl Dialer {
     pub async fn bare_session(&mut self) -> Result<Session> {
         let stream = self
             .network
-            .connect(&self.address, &mut self.known_addresses)
+            .connect(&self.address, &mut self.known_addresses, self.failures)
             .await?;
         Ok(Session::new(stream, self.network.timeout))
     }

@@ -102,8 +102,14 @@ impl Network {
         ))
     }
 
-    /// Connects to `address`. `known` keeps a name's last good answer for when the resolver fails.
-    async fn connect(&self, address: &Address, known: &mut Vec<IpAddr>) -> Result<Stream> {
+    /// Connects to `address`, starting from a name's address number `first`. `known` keeps the
+    /// name's last good answer for when the resolver fails.
+    async fn connect(
+        &self,
+        address: &Address,
+        known: &mut Vec<IpAddr>,
+        first: usize,
+    ) -> Result<Stream> {
         let (host, port) = match address {
             Address::Tcp { host, port } => (host, *port),
             #[cfg(unix)]
@@ -126,7 +132,7 @@ impl Network {
             Err(error) => tracing::debug!(%error, "using the name's last known addresses"),
         }
         let stream = self
-            .connect_any(known, port)
+            .connect_any(known, first, port)
             .await
             .map_err(|error| io_error("cannot connect", &error))?;
         #[cfg(feature = "tls")]
@@ -138,13 +144,19 @@ impl Network {
     }
 
     /// Tries each address in turn, each with an equal share of the time that is left.
-    async fn connect_any(&self, addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    async fn connect_any(
+        &self,
+        addresses: &[IpAddr],
+        first: usize,
+        port: u16,
+    ) -> io::Result<TcpStream> {
         let end = Instant::now() + self.timeout;
         let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-        for (index, ip) in addresses.iter().enumerate() {
+        for index in 0..addresses.len() {
+            let ip = addresses[(first + index) % addresses.len()];
             let now = Instant::now();
             let share = end.saturating_duration_since(now) / (addresses.len() - index) as u32;
-            match timeout_at(now + share, TcpStream::connect(SocketAddr::new(*ip, port))).await {
+            match timeout_at(now + share, TcpStream::connect(SocketAddr::new(ip, port))).await {
                 Ok(Ok(stream)) => return tune(stream),
                 Ok(Err(error)) => failure = error,
                 Err(elapsed) => failure = elapsed.into(),

@@ -75,7 +75,7 @@ impl Tls {
             None => config.with_no_client_auth(),
             Some((chain, key)) => {
                 // The parser's own message can quote a line of the key.
-                let key = PrivateKeyDer::from_pem_slice(key)
+                let key = PrivateKeyDer::from_pem_slice(without_bom(key))
                     .map_err(|_| Error::config("TLS: the client key is not a PEM private key"))?;
                 config
                     .with_client_auth_cert(certificates("the client certificate", chain)?, key)
@@ -105,8 +105,12 @@ impl fmt::Debug for Tls {
     }
 }
 
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
 fn certificates(what: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let parsed = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+    let parsed = CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>();
     let parsed = parsed.ok().filter(|certificates| !certificates.is_empty());
     parsed.ok_or_else(|| Error::config(format_args!("TLS: {what} is not a PEM certificate")))
 }

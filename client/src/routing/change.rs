@@ -78,9 +78,9 @@ impl Router {
     }
 
     /// Tells other clients that a change away from this client's list is not under way.
-    pub async fn declare_settled(&self) {
+    pub fn declare_settled(&self) {
         let current = &self.topology().current;
-        marker::cancel_if_from(&current.servers, current.placement.fingerprint()).await;
+        marker::cancel(&current.servers, current.placement.fingerprint());
     }
 
     /// Moves to the layout that `edit` makes of the present one. If this fails or is dropped,
@@ -110,6 +110,9 @@ impl Router {
         let involved = distinct(old.current.servers.iter().chain(&shards.servers));
         let reached = distinct(involved.iter().chain(old.history.window_servers()));
         topology.epoch += 1;
+        if step != Step::Prepare {
+            marker::cancel(&shards.servers, to);
+        }
         match (step, self.handover) {
             (Step::Prepare, None) => {
                 return Err(Error::config("preparing a change needs Builder::handover"));
@@ -121,7 +124,6 @@ impl Router {
                 tracing::info!(%from, %to, "prepared for a change of servers");
             }
             (Step::Follow, _) | (_, None) => {
-                marker::cancel(&involved);
                 let floors = raise_floors(&shards.servers, old.epoch, None).await;
                 topology.switch(
                     shards,

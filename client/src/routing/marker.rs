@@ -44,8 +44,9 @@ pub(super) enum Intent {
     },
 }
 
-fn marker_key() -> Key {
-    Key::own(format_args!("change"))
+/// Named after the layout that is left, so that other applications' changes leave it alone.
+fn marker_key(from: Fingerprint) -> Key {
+    Key::own(format_args!("change:{from}"))
 }
 
 /// Stored beside every tombstone, so that a later change can ask whether there are any.
@@ -76,8 +77,7 @@ pub(super) async fn agree(
     to: Fingerprint,
     intent: Intent,
 ) -> Agreement {
-    let change = format!("{from}>{to}");
-    let key = marker_key();
+    let (key, change) = (marker_key(from), to.to_string());
     let mut sightings = read(servers, &key, 0..servers.len()).await;
     let end_of = |found: &Found| window_end(&found.raw.bytes, &change);
     let (text, end) = match intent {
@@ -120,27 +120,14 @@ pub(super) async fn agree(
     }
 }
 
-/// Cancels any handover that `servers` tell of, because the layout has changed without one.
-pub(super) fn cancel(servers: &[Arc<Server>]) {
+/// Cancels any handover away from `layout`. A client that arrives at it, or starts with it
+/// alone, writes where the copies made by that handover are not deleted.
+pub(super) fn cancel(servers: &[Arc<Server>], layout: Fingerprint) {
     for queue in servers.iter().filter_map(|server| server.queues().first()) {
         queue.post(Op::new(
-            marker_key(),
+            marker_key(layout),
             store(Mode::Replace, "cancelled".into(), 0),
         ));
-    }
-}
-
-/// Cancels a handover away from `layout`: a client that starts with that list alone means that
-/// the change was rolled back.
-pub(super) async fn cancel_if_from(servers: &[Arc<Server>], layout: Fingerprint) {
-    let start = format!("{layout}>");
-    let sightings = read(servers, &marker_key(), 0..servers.len()).await;
-    if sightings
-        .values()
-        .flatten()
-        .any(|found| found.raw.bytes.starts_with(start.as_bytes()))
-    {
-        cancel(servers);
     }
 }
 

@@ -9,7 +9,7 @@ use super::handover::Handover;
 use super::history::{Aliases, History, Source};
 use crate::connection::Pass;
 use crate::error::{Error, ErrorKind, Result};
-use crate::floor::Floor;
+use crate::floor::{Floor, Mark};
 use crate::key::Key;
 use crate::server::Server;
 use crate::wire::{Command, Op};
@@ -101,8 +101,10 @@ impl Topology {
         let Some(floor) = route.floor else {
             return true;
         };
-        let Some(Ok(level)) = floor.mark().map(|mark| owner.level(&floor, mark, &op.key)) else {
-            return false;
+        let level = match floor.mark() {
+            Some(Mark::Counter { cas, boot }) => owner.level_of(cas, boot),
+            Some(Mark::NoCounter) => return floor.has_swept(&op.key),
+            None => return false,
         };
         op.floor = level;
         // A read is checked afterwards. Other commands must not build on a leftover.

@@ -200,12 +200,7 @@ impl Server {
     #[inline]
     pub fn level(&self, floor: &Floor, mark: Mark, key: &Key) -> Result<Level> {
         match mark {
-            Mark::Counter { cas, boot } if boot == self.ledger.boot() => Ok(Level {
-                cas,
-                origin: self.id() ^ boot,
-            }),
-            // A restart emptied the server, and its counter began again.
-            Mark::Counter { .. } => Ok(Level::default()),
+            Mark::Counter { cas, boot } => Ok(self.level_of(cas, boot)),
             Mark::NoCounter if floor.sweep(key, || self.ledger.journal.require_delete(key)) => {
                 Ok(Level::default())
             }
@@ -213,6 +208,19 @@ impl Server {
                 ErrorKind::Overloaded,
                 "overloaded: too many keys wait to be deleted",
             )),
+        }
+    }
+
+    /// A restart empties the server and starts its counter again, so a reading from before one
+    /// hides nothing.
+    #[inline]
+    pub fn level_of(&self, cas: u64, boot: u64) -> Level {
+        match boot == self.ledger.boot() {
+            true => Level {
+                cas,
+                origin: self.id() ^ boot,
+            },
+            false => Level::default(),
         }
     }
 

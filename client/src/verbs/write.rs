@@ -11,7 +11,8 @@ use crate::value::Encode;
 use crate::wire::{Command, Mode, Outcome, Reply};
 
 impl Client {
-    /// Stores a value. If that fails, this client will not serve the key's old value.
+    /// Stores a value. If the server fails or refuses it, this client will not serve the key's
+    /// old value.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
