@@ -1,1 +1,12 @@
-//! The deployment suite.
+//! Where memcached really runs: TLS, passwords, sockets, names, proxies and discovery.
+
+mod authentication;
+mod common;
+mod discovery;
+// Other systems have only one IPv4 loopback address.
+#[cfg(target_os = "linux")]
+mod names;
+mod proxy;
+mod server_variants;
+mod sockets;
+mod tls;

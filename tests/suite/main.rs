@@ -1,4 +1,23 @@
 //! The integration tests: one binary, with a module for each topic.
 
+mod balancers;
+mod batches;
+mod common;
+mod compatibility;
+mod fetch;
+mod fetch_many;
+mod freshness;
 mod harness;
+mod hit_rate;
+mod keys;
+mod lifetimes;
+mod membership;
+mod observing;
+mod placeholders;
+mod placement;
+mod read_modify_write;
+mod sizes;
 mod stub;
+mod surface;
+mod values;
+mod verbs;

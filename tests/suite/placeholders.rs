@@ -1,0 +1,91 @@
+//! The empty item that stands for a running load is absent to every verb.
+
+use std::time::Duration;
+
+use memshard::{Bytes, Ttl};
+use memshard_tests::{Backend, HOUR, connect, on_both};
+
+use crate::common::{Load, all_ok, assert_lives, fetch_or, long_lease, one_server, text};
+
+on_both!(
+    verbs_that_need_a_value_find_none,
+    verbs_that_create_a_value_take_its_place,
+    deleting_or_invalidating_one_shows_no_value,
+);
+
+async fn verbs_that_need_a_value_find_none(backend: Backend) {
+    let (server, loader) = one_server(backend).await;
+    let load = Load::begin(&loader, "k", long_lease()).await;
+    assert_eq!(
+        server.raw().await.get("k").await.unwrap(),
+        b"",
+        "the placeholder is there"
+    );
+    loader.set("empty", "", HOUR).await.unwrap();
+    for cache in [loader.clone(), connect([server.address()]).await] {
+        assert_eq!(text(&cache, "k").await, None);
+        let found = cache.get_many(["k", "empty", "k"]).await;
+        assert_eq!(all_ok(found), [None, Some(Bytes::new()), None]);
+        assert!(cache.get_item::<Bytes>("k").await.unwrap().is_none());
+        assert_eq!(
+            cache.get_and_touch::<Bytes>("k", Ttl::NEVER).await.unwrap(),
+            None
+        );
+        assert!(!cache.touch("k", Ttl::NEVER).await.unwrap());
+        assert!(!cache.replace("k", "x", HOUR).await.unwrap());
+        assert!(!cache.append("k", "x").await.unwrap());
+        assert!(!cache.prepend("k", "x").await.unwrap());
+        assert_eq!(cache.incr("k", 1).await.unwrap(), None);
+        assert_eq!(cache.decr("k", 1).await.unwrap(), None);
+    }
+    let state = server.raw().await.request("mg k t").await;
+    assert!(
+        state.starts_with("HD t") && !state.contains("t-1"),
+        "{state}"
+    );
+    load.finish("loaded").await;
+    assert_eq!(text(&loader, "k").await.unwrap(), "loaded");
+}
+
+async fn verbs_that_create_a_value_take_its_place(backend: Backend) {
+    let (server, loader) = one_server(backend).await;
+    let cache = connect([server.address()]).await;
+    let ttl = Ttl::secs(600);
+    for verb in ["add", "update", "incr_or_create"] {
+        let load = Load::begin(&loader, verb, long_lease()).await;
+        match verb {
+            "add" => assert!(cache.add(verb, 5, ttl).await.unwrap()),
+            "update" => assert_eq!(
+                cache
+                    .update(verb, ttl, |old| old.unwrap_or(4) + 1)
+                    .await
+                    .unwrap(),
+                5
+            ),
+            _ => assert_eq!(cache.incr_or_create(verb, 5, ttl).await.unwrap(), 5),
+        }
+        load.finish("loaded").await;
+        assert_eq!(text(&cache, verb).await.unwrap(), "5");
+        assert_lives(&cache, verb, 600).await;
+    }
+}
+
+async fn deleting_or_invalidating_one_shows_no_value(backend: Backend) {
+    let (server, loader) = one_server(backend).await;
+    let cache = connect([server.address()]).await;
+    for verb in ["delete", "delete_many", "invalidate"] {
+        let load = Load::begin(&loader, verb, long_lease()).await;
+        match verb {
+            "delete" => assert!(!cache.delete(verb).await.unwrap()),
+            "delete_many" => assert_eq!(all_ok(cache.delete_many([verb]).await), [false]),
+            _ => cache
+                .invalidate(verb, Duration::from_secs(600))
+                .await
+                .unwrap(),
+        }
+        assert_eq!(text(&cache, verb).await, None, "{verb}");
+        load.finish("out of date").await;
+        assert_eq!(text(&cache, verb).await, None, "{verb}");
+        assert_eq!(fetch_or(&cache, verb, long_lease(), "new").await, "new");
+    }
+}
