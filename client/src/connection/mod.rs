@@ -2,9 +2,11 @@
 
 mod backlog;
 mod call;
+mod outcome;
 mod pacer;
 mod pipeline;
 mod queue;
+mod socket;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,7 +17,7 @@ pub(crate) use call::Pass;
 pub(crate) use pipeline::{End, Event, Pipeline, Unsettled};
 pub(crate) use queue::Queue;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::journal::Journal;
 use crate::tally::Tally;
 use crate::wire::Op;
@@ -49,7 +51,8 @@ impl Ledger {
 
     /// Fails `op`. Every failure passes through here before its caller hears of it.
     pub fn fail(&self, op: &mut Op, error: Error) {
-        if op.command.supersedes() {
+        // A command that this server cannot run is the caller's mistake, and destroys nothing.
+        if op.command.supersedes() && error.kind() != ErrorKind::Unsupported {
             self.journal.record(&op.key);
         }
         op.outcome = Some(Err(error.on(&self.name)));

@@ -2,23 +2,22 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
-use std::pin::{Pin, pin};
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::BufMut;
-use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::call::{Call, timed_out};
+use super::outcome::attend_to;
 use super::pacer::Pacer;
+use super::socket::Socket;
 use super::{Backlog, Ledger, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::journal;
 use crate::net::{Stream, io_error};
-use crate::ttl::Ttl;
-use crate::wire::{Command, Decoder, Dialect, Encoder, Inbox, Mode, Op, Outbox, Reply, Sent, Step};
+use crate::wire::{Decoder, Dialect, Encoder, Op, Sent, Step};
 
 const MAX_OPS_IN_FLIGHT: usize = 8 * 1024;
 const MAX_BYTES_IN_FLIGHT: usize = 8 << 20;
@@ -49,13 +48,11 @@ pub(crate) struct Unsettled {
 }
 
 pub(crate) struct Pipeline {
-    stream: Stream,
+    socket: Socket,
     ledger: Arc<Ledger>,
     encoder: Encoder,
     decoder: Decoder,
-    outbox: Outbox,
-    inbox: Inbox,
-    needs_flush: bool,
+
     in_flight: VecDeque<Call>,
     ops_in_flight: usize,
     bytes_in_flight: usize,
@@ -76,13 +73,11 @@ impl Pipeline {
     pub fn new(stream: Stream, dialect: Dialect, ledger: Arc<Ledger>) -> Pipeline {
         let now = Instant::now();
         Pipeline {
-            stream,
+            socket: Socket::new(stream),
             encoder: Encoder::new(dialect, ledger.origin()),
             decoder: Decoder::new(dialect, ledger.origin()),
             ledger,
-            outbox: Outbox::default(),
-            inbox: Inbox::default(),
-            needs_flush: false,
+
             in_flight: VecDeque::new(),
             ops_in_flight: 0,
             bytes_in_flight: 0,
@@ -114,14 +109,14 @@ impl Pipeline {
 
     /// Whether calls were sent and none was answered.
     pub fn was_fruitless(&self) -> bool {
-        !self.answered_any && self.outbox.added() > 0
+        !self.answered_any && self.socket.outbox.added() > 0
     }
 
     fn poll(&mut self, backlog: &mut Backlog, cx: &mut Context<'_>) -> Result<Poll<Event>, End> {
         let lost = |error: io::Error| End::Closed(io_error("the connection was lost", &error));
         loop {
             let mut busy = false;
-            if let Poll::Ready(count) = self.poll_read(cx) {
+            if let Poll::Ready(count) = self.socket.poll_read(cx) {
                 let now = Instant::now();
                 self.note_bytes(count.map_err(lost)?, now);
                 self.deliver(backlog, now).map_err(End::Garbled)?;
@@ -153,43 +148,16 @@ impl Pipeline {
         }
     }
 
-    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        let (buffer, most) = self.inbox.room();
-        match ready!(pin!(self.stream.read_buf(&mut buffer.limit(most))).poll(cx))? {
-            0 => Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into())),
-            count => Poll::Ready(Ok(count)),
-        }
-    }
-
     /// Ready with whether anything was written.
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
-        if self.outbox.len() == 0 {
-            if self.needs_flush {
-                ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
-                self.needs_flush = false;
-            }
-            return Poll::Ready(Ok(false));
-        }
-        let mut slices = [IoSlice::new(&[]); 16];
-        let stream = Pin::new(&mut self.stream);
-        let count = match self.outbox.slices(&mut slices) {
-            1 => ready!(stream.poll_write(cx, &slices[0]))?,
-            used => ready!(stream.poll_write_vectored(cx, &slices[..used]))?,
-        };
-        if count == 0 {
-            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
-        }
         // The kernel accepts bytes for a frozen server too, so only the oldest call's own count.
         let oldest_end = self.in_flight.front().map_or(0, |call| call.span.end);
-        let of_oldest = oldest_end
-            .saturating_sub(self.outbox.written())
-            .min(count as u64);
-        if of_oldest >= PROGRESS_BYTES as u64 {
+        let of_oldest = oldest_end.saturating_sub(self.socket.outbox.written());
+        let count = ready!(self.socket.poll_write(cx))?;
+        if of_oldest.min(count as u64) >= PROGRESS_BYTES as u64 {
             self.note_progress(Instant::now());
         }
-        self.outbox.advance(count);
-        self.needs_flush = true;
-        Poll::Ready(Ok(true))
+        Poll::Ready(Ok(count > 0))
     }
 
     fn note_bytes(&mut self, count: usize, now: Instant) {
@@ -216,7 +184,7 @@ impl Pipeline {
     fn has_room(&self) -> bool {
         self.ops_in_flight < MAX_OPS_IN_FLIGHT
             && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT
-            && self.outbox.len() < MAX_UNWRITTEN
+            && self.socket.outbox.len() < MAX_UNWRITTEN
     }
 
     /// Moves calls from the backlog to the outbox, and says whether there were any.
@@ -242,7 +210,7 @@ impl Pipeline {
             .back_mut()
             .and_then(|call| call.ops.last_mut())
         {
-            self.encoder.end_line(last, &mut self.outbox);
+            self.encoder.end_line(last, &mut self.socket.outbox);
         }
         let now = Instant::now();
         if was_idle {
@@ -257,14 +225,14 @@ impl Pipeline {
 
     #[inline]
     fn encode_call(&mut self, mut call: Call) {
-        call.span.start = self.outbox.added();
+        call.span.start = self.socket.outbox.added();
         let previous = self
             .in_flight
             .back_mut()
             .and_then(|call| call.ops.last_mut());
         self.encoder
-            .encode_all(previous, &mut call.ops, &mut self.outbox);
-        call.span.end = self.outbox.added();
+            .encode_all(previous, &mut call.ops, &mut self.socket.outbox);
+        call.span.end = self.socket.outbox.added();
         if self.timed.is_none() && !call.span.is_empty() {
             self.timed = Some((call.span.end, Instant::now()));
         }
@@ -307,7 +275,7 @@ impl Pipeline {
                 self.cursor = (self.cursor.0 + 1, 0);
                 continue;
             };
-            match self.decoder.step(op, &mut self.inbox)? {
+            match self.decoder.step(op, &mut self.socket.inbox)? {
                 Step::NeedMore => {
                     if heard && call.answered > 0 {
                         call.pass.deadline = now + self.ledger.timeout;
@@ -328,7 +296,7 @@ impl Pipeline {
             self.answered_any = true;
             self.note_life(now);
         }
-        if self.cursor.0 == self.in_flight.len() && !self.inbox.unread().is_empty() {
+        if self.cursor.0 == self.in_flight.len() && !self.socket.inbox.unread().is_empty() {
             return Err(Error::new(
                 ErrorKind::Protocol,
                 "a reply arrived that was not asked for",
@@ -370,8 +338,8 @@ impl Pipeline {
     }
 
     fn shrink(&mut self, backlog: &mut Backlog) {
-        self.inbox.shrink();
-        self.outbox.shrink();
+        self.socket.inbox.shrink();
+        self.socket.outbox.shrink();
         self.in_flight.shrink_to(16);
         backlog.shrink();
     }
@@ -387,7 +355,7 @@ impl Pipeline {
         let mut pins = Vec::new();
         let mut writes_unsettled = false;
         for (index, mut call) in self.in_flight.drain(..).enumerate().rev() {
-            if call.span.start >= self.outbox.written() {
+            if call.span.start >= self.socket.outbox.written() {
                 call.open_ops()
                     .iter_mut()
                     .filter(|op| op.sent != Sent::No)
@@ -426,37 +394,8 @@ impl Pipeline {
             }
         }
         (writes_unsettled && !closed).then_some(Unsettled {
-            stream: self.stream,
+            stream: self.socket.stream,
             pins,
         })
-    }
-}
-
-/// Does what an outcome requires whether or not its caller is still there.
-#[inline]
-fn attend_to(op: &mut Op, queue: &Arc<Queue>) {
-    match &mut op.outcome {
-        Some(Err(error)) if error.server().is_none() => {
-            let error = error.clone();
-            queue.ledger.fail(op, error);
-        }
-        Some(Ok(Reply::Found(found))) if found.claim.is_some() && op.sent != Sent::No => {
-            let command = match op.command {
-                Command::Delete => return,
-                _ if found.is_placeholder() => Command::Discard(found.token),
-                _ if found.stale => Command::Reoffer(found.token),
-                // Storing the value again is the only way to undo a refresh claim.
-                _ => Command::Store {
-                    mode: Mode::Fill(found.token),
-                    raw: found.raw.clone(),
-                    exptime: found.ttl().unwrap_or(Ttl::secs(0)).exptime(),
-                },
-            };
-            let (queue, give_back) = (queue.clone(), Op::new(op.key.clone(), command));
-            if let Some(claim) = &mut found.claim {
-                claim.give_back = Some(Box::new(move || queue.post(give_back)));
-            }
-        }
-        _ => {}
     }
 }

@@ -36,6 +36,10 @@ pub(crate) type Stream = Box<dyn Transport>;
 
 pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {
     fn tcp(&self) -> Option<&TcpStream>;
+
+    fn is_tls(&self) -> bool {
+        false
+    }
 }
 
 impl Transport for TcpStream {

@@ -139,6 +139,10 @@ impl Transport for TlsStream<TcpStream> {
     fn tcp(&self) -> Option<&TcpStream> {
         Some(self.get_ref().0)
     }
+
+    fn is_tls(&self) -> bool {
+        true
+    }
 }
 
 /// The TLS error inside `error`, if there is one.

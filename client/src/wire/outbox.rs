@@ -61,13 +61,15 @@ impl Outbox {
         self.added() - self.written
     }
 
-    /// Fills `slices` with the next bytes to write, and returns how many it used.
-    pub fn slices<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+    /// Fills `slices` with up to `most` of the next bytes, and returns how many it used.
+    pub fn slices<'a>(&'a self, slices: &mut [IoSlice<'a>], mut most: usize) -> usize {
         let parts = self.chunks.iter().map(|chunk| &chunk[..]);
         let parts = parts.chain([&self.tail[self.tail_written..]]);
         let mut used = 0;
         for (slice, part) in slices.iter_mut().zip(parts) {
-            *slice = IoSlice::new(part);
+            let len = part.len().min(most);
+            *slice = IoSlice::new(&part[..len]);
+            most -= len;
             used += 1;
         }
         used

@@ -31,14 +31,9 @@ fn encode_in_steps(ops: &mut [Op], dialect: Dialect, step: usize) -> Vec<u8> {
     let mut written = Vec::new();
     while outbox.len() > 0 {
         let mut slices = [IoSlice::new(&[]); 4];
-        let used = outbox.slices(&mut slices);
+        let used = outbox.slices(&mut slices, step);
         let before = written.len();
-        written.extend(
-            slices[..used]
-                .iter()
-                .flat_map(|slice| slice.iter())
-                .take(step),
-        );
+        written.extend(slices[..used].iter().flat_map(|slice| slice.iter()));
         outbox.advance(written.len() - before);
     }
     written
