@@ -82,7 +82,10 @@ impl Router {
                 for op in &mut group {
                     match topology.conclude(op) {
                         Some(outcome) => {
-                            failed |= outcome.is_err();
+                            if outcome.is_err() {
+                                failed = true;
+                                self.follow_failed_write(op, topology.epoch);
+                            }
                             answer(op, outcome);
                         }
                         None => ops.push(op.again()),
@@ -120,6 +123,28 @@ impl Router {
         })
         .await;
         result.unwrap_or_else(|| Err(Error::closed()))
+    }
+
+    /// If the servers changed while a write was failing, a reader may have copied the value that
+    /// it was to replace. So the key's later owners have to delete it too.
+    #[cold]
+    fn follow_failed_write(&self, op: &Op, epoch: u64) {
+        let now = self.topology();
+        if now.epoch == epoch || !op.command.supersedes() {
+            return;
+        }
+        let Ok(owner) = now.current.owner(&op.key) else {
+            return;
+        };
+        let sources = now.history.sources(&op.key, owner);
+        for server in sources
+            .iter()
+            .rev()
+            .map(|source| source.server)
+            .chain([owner])
+        {
+            server.ledger.journal.record(&op.key);
+        }
     }
 
     /// Counts an error that a verb found in a reply, and names the key's server in it.
