@@ -8,6 +8,7 @@ fn sign_extended(byte: u8) -> u32 {
 }
 
 /// The MD5 digest as four little-endian words.
+#[inline(always)]
 pub(crate) fn md5_words(bytes: &[u8]) -> [u32; 4] {
     let digest = u128::from_le_bytes(Md5::digest(bytes).into());
     [0, 32, 64, 96].map(|shift| (digest >> shift) as u32)

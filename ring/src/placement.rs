@@ -42,7 +42,7 @@ impl Placement {
     /// # Errors
     ///
     /// A route table or a custom scheme has no server for the key. Other schemes never fail.
-    #[inline]
+    #[inline(always)]
     pub fn owner(&self, key: &[u8]) -> Result<usize, KeyError> {
         let hashed = self.hash_tag.map_or(key, |tag| tag.select(key));
         self.layout.owner(hashed)

@@ -61,8 +61,8 @@ impl Layout {
         ring.map(Self::Continuum)
     }
 
-    /// Small enough to inline into callers, with the default scheme first.
-    #[inline]
+    /// A call would be a large part of the default scheme's lookup, so that one is inlined.
+    #[inline(always)]
     pub(crate) fn owner(&self, key: &[u8]) -> Result<usize, KeyError> {
         match self {
             Self::Ring(ring) => Ok(ring.owner(key)),

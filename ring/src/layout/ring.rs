@@ -40,7 +40,7 @@ impl Ring {
         Self { owners }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn owner(&self, key: &[u8]) -> usize {
         self.owners[position(xxh3_64(key))].into()
     }
