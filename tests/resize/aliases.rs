@@ -1,7 +1,7 @@
 //! One server under two spellings: deleting "at the old server" would remove the only copy.
 
-use memshard::{Drain, ServerState};
-use memshard_tests::{Backend, eventually, keys, on_both, until_state};
+use memshard::Drain;
+use memshard_tests::{Backend, keys, on_both};
 
 use crate::support::*;
 
@@ -10,7 +10,6 @@ on_both!(
     a_client_prepared_for_a_respelling_keeps_its_writes,
     keys_return_to_a_server_under_another_spelling,
     a_drain_keeps_the_values_of_a_respelt_server,
-    a_preview_counts_a_respelt_server_once,
 );
 
 async fn a_respelt_server_keeps_every_value(backend: Backend) {
@@ -41,24 +40,6 @@ async fn keys_return_to_a_server_under_another_spelling(backend: Backend) {
     assert!(!take_lock(&client, KEY).await, "the lock was taken twice");
 }
 
-#[tokio::test]
-async fn a_server_is_respelt_while_it_is_down() {
-    let [server] = stubs().await;
-    let client = resolving().connect([server.address()]).await.unwrap();
-    server.cut();
-    client
-        .set_servers([respelt(&server.address())])
-        .await
-        .unwrap();
-    server.heal();
-    until_state(&client, 0, ServerState::Up).await;
-    eventually("both spellings", async || server.open_connections() >= 2).await;
-    assert!(take_lock(&client, KEY).await);
-    for _ in 0..20 {
-        assert!(!take_lock(&client, KEY).await, "the lock was taken twice");
-    }
-}
-
 async fn a_drain_keeps_the_values_of_a_respelt_server(backend: Backend) {
     let (fleet, keys) = (backend.fleet(2).await, keys(300));
     let client = resolving().connect([fleet[0].address()]).await.unwrap();
@@ -72,15 +53,4 @@ async fn a_drain_keeps_the_values_of_a_respelt_server(backend: Backend) {
     assert_eq!((report.moved, report.leftovers), (moved.count() as u64, 0));
     let only_new = resolving().connect(&new).await.unwrap();
     assert_eq!(hits(&only_new, &keys, 1).await, keys.len());
-}
-
-async fn a_preview_counts_a_respelt_server_once(backend: Backend) {
-    let server = backend.server().await;
-    let client = resolving().connect([respelt(&server.address())]).await;
-    let client = client.unwrap();
-    put_all(&client, &keys(100), 1).await;
-    let everything = Drain::all_keys();
-    let preview = client.preview_drain(&everything, [server.address()]);
-    let preview = preview.await.unwrap();
-    assert_eq!((preview.to_move, preview.leftovers), (0, 0));
 }

@@ -88,7 +88,7 @@ async fn another_client_does_not_copy_what_the_old_server_failed_to_delete() {
     for verb in Verb::ALL {
         let [old, new] = stubs().await;
         let other = miss_a_delete(&old, &new).await;
-        assert_eq!(verb.run(&other, KEY).await, verb.expect(None).0, "{verb:?}");
+        check_missing(&other, verb, KEY).await;
     }
 }
 

@@ -22,6 +22,7 @@ on_both!(
     a_missing_key_is_loaded_once,
     an_old_token_fails_even_where_its_number_matches,
     a_refused_token_destroys_nothing,
+    a_token_from_before_a_change_and_back_destroys_nothing,
     a_load_that_spans_a_change_loses_to_a_write,
     a_flush_reaches_the_old_server,
 );
@@ -142,6 +143,7 @@ async fn placeholders_and_invalidated_values_do_not_move(backend: Backend) {
     client.invalidate("key:1", WINDOW).await.unwrap();
     assert_eq!(client.get::<String>("leased").await.unwrap(), None);
     for key in ["leased", "key:0", "key:1"] {
+        client.get::<String>(key).await.unwrap();
         assert_eq!(Verb::Fetch.run(&client, key).await, Some(74), "{key}");
     }
 }
@@ -182,22 +184,27 @@ async fn an_old_token_fails_even_where_its_number_matches(backend: Backend) {
 }
 
 async fn a_refused_token_destroys_nothing(backend: Backend) {
-    for comes_back in [false, true] {
-        let fleet = backend.fleet(2).await;
-        let [old, new] = alone(&fleet);
-        let client = handing_over(&old).await;
-        put_all(&client, &keys(60), 0).await;
-        put(&client, KEY, 1).await;
-        let token = client.get_item::<u64>(KEY).await.unwrap().unwrap().cas;
-        client.set_servers(&new).await.unwrap();
-        if comes_back {
-            client.incr(KEY, 1).await.unwrap();
-            client.set_servers(&old).await.unwrap();
-        }
-        assert!(!client.cas(KEY, 9, HOUR, token).await.unwrap());
-        let expected = Some(1 + u64::from(comes_back));
-        assert_eq!(read(&client, KEY).await, expected, "back: {comes_back}");
+    refuse_a_token(backend, false).await;
+}
+
+async fn a_token_from_before_a_change_and_back_destroys_nothing(backend: Backend) {
+    refuse_a_token(backend, true).await;
+}
+
+async fn refuse_a_token(backend: Backend, comes_back: bool) {
+    let fleet = backend.fleet(2).await;
+    let [old, new] = alone(&fleet);
+    let client = handing_over(&old).await;
+    put_all(&client, &keys(60), 0).await;
+    put(&client, KEY, 1).await;
+    let token = client.get_item::<u64>(KEY).await.unwrap().unwrap().cas;
+    client.set_servers(&new).await.unwrap();
+    if comes_back {
+        client.incr(KEY, 1).await.unwrap();
+        client.set_servers(&old).await.unwrap();
     }
+    assert!(!client.cas(KEY, 9, HOUR, token).await.unwrap());
+    assert_eq!(read(&client, KEY).await, Some(1 + u64::from(comes_back)));
 }
 
 async fn a_load_that_spans_a_change_loses_to_a_write(backend: Backend) {
@@ -291,12 +298,7 @@ async fn check_plain_misses(incapable: String) {
         put_all(&client, &Verb::keys(), 50).await;
         client.set_servers(&lists[1]).await.unwrap();
         for verb in Verb::ALL {
-            let answer = verb.run(&client, &verb.key()).await;
-            // A delete may truthfully say that it removed the old server's copy.
-            if !matches!(verb, Verb::Delete | Verb::DeleteMany) {
-                assert_eq!(answer, verb.expect(None).0, "{verb:?}");
-            }
-            assert_eq!(read(&client, &verb.key()).await, verb.expect(None).1);
+            check_missing(&client, verb, &verb.key()).await;
         }
         let text = trace.text();
         let warnings: Vec<_> = text.lines().filter(|l| l.contains("no handover")).collect();

@@ -209,3 +209,37 @@ async fn a_write_that_outlasts_two_changes_is_a_leftover() {
     });
     assert_eq!(read(&client, KEY).await, None);
 }
+
+/// Without a counter, each moved key has to be deleted before its first use.
+#[tokio::test]
+async fn a_large_batch_completes_after_a_change_without_cas() {
+    let ([old], keys) = (stubs().await, keys(50_000));
+    let new = Stub::builder().without_cas().start().await.unwrap();
+    put_all(&connect([new.address()]).await, &keys[49_000..], 1).await;
+    let client = connect([old.address()]).await;
+    client.set_servers([new.address()]).await.unwrap();
+    assert_eq!(hits(&client, &keys, 2).await, 0);
+}
+
+#[tokio::test]
+async fn a_cancelled_write_that_outlasts_two_changes_is_a_leftover() {
+    let [home, away] = stubs().await;
+    let client = connect([home.address()]).await;
+    let slow = home.inject(When::command("set").key(KEY), Fault::Hold);
+    tokio::select! {
+        () = put(&client, KEY, 1) => panic!("the write was not held"),
+        () = slow.fired() => {}
+    }
+    client.set_servers([away.address()]).await.unwrap();
+    put(&client, KEY, 2).await;
+    // The change back may wait for the write, so the write cannot wait for it for ever.
+    let mut change_back = std::pin::pin!(client.set_servers([home.address()]));
+    let early = tokio::time::timeout(Duration::from_millis(200), &mut change_back).await;
+    slow.release();
+    match early {
+        Ok(changed) => changed.unwrap(),
+        Err(_) => change_back.await.unwrap(),
+    }
+    eventually("the late write", async || home.peek(KEY).is_some()).await;
+    assert_eq!(read(&client, KEY).await, None);
+}

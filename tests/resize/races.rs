@@ -132,12 +132,16 @@ async fn a_write_in_flight_at_a_change_follows_its_key() {
         let ([first, _second], [client, _]) = moving().await;
         let [third] = stubs().await;
         assert_eq!(read(&client, KEY).await, Some(50));
+        // The write is left unpolled between its delete at the first server and its next step.
         let hold = once(&first, "md", Fault::Hold);
-        let move_on = async {
-            client.set_servers([third.address()]).await.unwrap();
-            assert_eq!(read(&client, KEY).await, Some(50));
-        };
-        interleave(verb.run(&client, KEY), hold, move_on).await;
+        let mut write = std::pin::pin!(verb.run(&client, KEY));
+        tokio::select! {
+            _ = &mut write => panic!("{verb:?} was not held"),
+            () = hold.fired() => hold.release(),
+        }
+        client.set_servers([third.address()]).await.unwrap();
+        assert_eq!(read(&client, KEY).await, Some(50));
+        write.await;
         assert_eq!(
             read(&client, KEY).await,
             verb.expect(Some(50)).1,

@@ -127,3 +127,15 @@ async fn a_process_started_after_the_window_changes_back_to_no_leftover() {
     late.set_servers([old.address()]).await.unwrap();
     assert_ne!(read(&late, KEY).await, Some(1));
 }
+
+#[tokio::test]
+async fn another_applications_change_does_not_reopen_the_window() {
+    let [old, new, unrelated] = stubs().await;
+    let early = finish_handover(&old, &new).await;
+    put(&early, KEY, 2).await;
+    let other = connect([new.address(), unrelated.address()]).await;
+    other.set_servers([unrelated.address()]).await.unwrap();
+    other.close().await;
+    let late = switched([old.address()], [new.address()]).await;
+    assert_eq!(read(&late, KEY).await, Some(2));
+}

@@ -249,3 +249,13 @@ pub async fn check_every_verb(client: &Client, value: Option<u64>) {
         assert_eq!(seen, verb.expect(value), "{verb:?}");
     }
 }
+
+/// Checks that `verb` does not use the copy of `key` that an old server still holds.
+pub async fn check_missing(client: &Client, verb: Verb, key: &str) {
+    let (answer, (expected, value)) = (verb.run(client, key).await, verb.expect(None));
+    // A delete may say that it removed that copy.
+    if !matches!(verb, Verb::Delete | Verb::DeleteMany) {
+        assert_eq!(answer, expected, "{verb:?}");
+    }
+    assert_eq!(read(client, key).await, value, "{verb:?}");
+}
