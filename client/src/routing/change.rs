@@ -202,7 +202,8 @@ async fn see_off(mut leaving: Vec<Arc<Server>>) {
 impl Topology {
     fn switch(&mut self, to: Shards, ending: Ending) {
         let ended = std::mem::replace(&mut self.current, to);
-        self.history.push(&ended, ending);
+        self.history
+            .push(&ended, ending, self.current.servers.len());
     }
 }
 

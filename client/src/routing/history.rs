@@ -1,15 +1,16 @@
 //! Earlier placements: they say which items are leftovers, and where a moving key may still be.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memshard_ring::Placement;
 use tokio::time::Instant;
 
 use super::topology::{Shards, owner_index};
-use crate::floor::Floor;
+use crate::floor::{Floor, Mark};
 use crate::key::Key;
 use crate::server::Server;
+use crate::wire::Level;
 
 /// Placements remembered. Items from before the oldest count as leftovers, moved or not.
 const DEPTH: usize = 32;
@@ -23,6 +24,8 @@ pub(crate) struct History {
     past: Vec<Past>,
     /// The floors of forgotten placements, which now hold for every key.
     bedrock: Floors,
+    /// For each present server, its highest floor, once all of them are known.
+    highest: Vec<OnceLock<Option<Level>>>,
 }
 
 #[derive(Clone)]
@@ -93,6 +96,37 @@ impl History {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.past.is_empty()
+    }
+
+    /// A level that no floor on the present server number `index` exceeds. There is none while
+    /// some key needs more than a comparison with it.
+    #[inline]
+    pub fn highest_level(&self, index: usize, server: &Server) -> Option<Level> {
+        let known = self
+            .highest
+            .get(index)
+            .filter(|_| !server.ledger.journal.has_overflowed())?;
+        if let Some(level) = known.get() {
+            return *level;
+        }
+        let is_special =
+            |past: &Past| past.ending.window.is_some() || !past.ending.aliases.0.is_empty();
+        if self.past.iter().any(is_special) {
+            return *known.get_or_init(|| None);
+        }
+        let mut highest = Level::default();
+        let all_floors = self
+            .past
+            .iter()
+            .map(|past| &past.ending.floors)
+            .chain([&self.bedrock]);
+        for floor in all_floors.filter_map(|floors| floors.get(&server.id())) {
+            let Mark::Counter { cas, boot } = floor.mark()? else {
+                return *known.get_or_init(|| None);
+            };
+            highest = std::cmp::max_by_key(highest, server.level_of(cas, boot), |level| level.cas);
+        }
+        *known.get_or_init(|| Some(highest))
     }
 
     /// The floor from when `key` last moved to `server`, leaving out the latest `skip` placements,
@@ -189,7 +223,8 @@ impl History {
     }
 
     /// Adds the placement that has just ended.
-    pub(super) fn push(&mut self, ended: &Shards, ending: Ending) {
+    pub(super) fn push(&mut self, ended: &Shards, ending: Ending, servers_now: usize) {
+        self.highest = vec![OnceLock::new(); servers_now];
         let owners: Vec<u64> = ended.servers.iter().map(|server| server.id()).collect();
         let covers = match ending.window {
             Some(Window {
@@ -230,6 +265,7 @@ impl History {
     }
 
     pub(super) fn close_windows(&mut self, now: Instant) {
+        self.highest.fill(OnceLock::new());
         for past in &mut self.past {
             past.ending
                 .window

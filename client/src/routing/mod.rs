@@ -202,7 +202,7 @@ impl Topology {
         let mut outcome = op.take_outcome();
         match &outcome {
             Ok(Reply::Rerouted) => return None,
-            Ok(Reply::Found(found)) if op.floor.hides(found.token) => {
+            Ok(Reply::Found(found)) if self.is_leftover(op, found.token) => {
                 if let Command::Lease { .. } = op.command {
                     op.obstructed = true;
                     return None;

@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::floor::{Floor, Mark};
 use crate::key::Key;
 use crate::server::Server;
-use crate::wire::{Command, Op};
+use crate::wire::{Command, Op, Token};
 
 #[derive(Clone)]
 pub(crate) struct Topology {
@@ -93,8 +93,17 @@ impl Topology {
         if let Command::Discard(_) = op.command {
             return true;
         }
-        let route = self.route(&op.key, owner);
         let is_read = op.command.is_read();
+        // Most items are newer than every floor, and need no walk through the history.
+        if (is_read || op.command.is_blind())
+            && !op.obstructed
+            && self.next.is_none()
+            && let Some(level) = self.history.highest_level(op.owner as usize, owner)
+        {
+            op.floor = level;
+            return true;
+        }
+        let route = self.route(&op.key, owner);
         if !route.sources.is_empty() || (route.next.is_some() && !is_read) {
             return false;
         }
@@ -112,6 +121,20 @@ impl Topology {
             || op.command.is_blind()
             || (is_read && !op.obstructed)
             || op.command.token().is_some_and(|token| !level.hides(token))
+    }
+
+    /// Whether the item `token` is a leftover. `op.floor` may only be an upper bound.
+    #[inline]
+    pub(super) fn is_leftover(&self, op: &Op, token: Token) -> bool {
+        op.floor.hides(token) && {
+            let owner = &self.current.servers[op.owner as usize];
+            self.history
+                .floor(&op.key, owner, 0)
+                .is_some_and(|floor| match floor.mark() {
+                    Some(Mark::Counter { cas, boot }) => owner.level_of(cas, boot).hides(token),
+                    _ => true,
+                })
+        }
     }
 
     /// Runs `ops` on all their servers at once.
