@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Runs every test, those on real servers included, and installs the servers that are missing.
+# Arguments go to the test binaries: `scripts/test.sh handover` runs the tests with that name.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# Debian installs nutcracker there.
+export PATH="$PATH:/usr/sbin"
+
+apt_packages=()
+brew_packages=()
+need() { # program, Debian package, Homebrew package
+    if ! command -v "$1" >/dev/null; then
+        apt_packages+=("$2")
+        brew_packages+=("$3")
+    fi
+}
+need "${MEMSHARD_TEST_MEMCACHED:-memcached}" memcached memcached
+need memccapable libmemcached-tools libmemcached
+need nutcracker nutcracker twemproxy
+
+if [ ${#apt_packages[@]} -gt 0 ]; then
+    if command -v apt-get >/dev/null && { [ "$(id -u)" = 0 ] || command -v sudo >/dev/null; }; then
+        as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+        echo "Installing ${apt_packages[*]}"
+        # One unreachable source must not stop us; the install says if something is missing.
+        as_root apt-get update -qq || true
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${apt_packages[@]}"
+    elif command -v brew >/dev/null; then
+        brew install "${brew_packages[@]}"
+    else
+        echo "Install these, then run this again: ${apt_packages[*]} (Debian's names)" >&2
+        exit 1
+    fi
+fi
+
+cargo test --locked --all-features --no-fail-fast -- --include-ignored "$@"
+if [ $# = 0 ]; then
+    # Built by the tests above.
+    for example in quick_start faults axum_service; do
+        "${CARGO_TARGET_DIR:-target}/debug/examples/$example"
+    done
+fi
