@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 use memshard::{Client, ErrorKind, Scheme, ServerState};
 use memshard_stub::Stub;
 use memshard_tests::{
-    Backend, Fleet, HOUR, Twemproxy, connect, count_hits, eventually, keys, keys_on, owner,
-    patient, store_all,
+    Backend, Fleet, HOUR, Twemproxy, connect, count_hits, eventually, keys_on, owner, patient,
+    store_all,
 };
 use tokio::sync::Notify;
 
@@ -122,7 +122,9 @@ async fn fetch_loads_once_in_each_process_and_yields_to_a_delete() {
 #[ignore = "needs memcached and nutcracker"]
 async fn a_dead_back_end_fails_only_its_own_keys() {
     let (fleet, proxy, early) = proxied(3).await;
-    let (placed, keys) = (direct(&fleet).await, keys(300));
+    let placed = direct(&fleet).await;
+    let owned = [0, 1, 2].map(|index| keys_on(&placed, index, 100));
+    let keys = Vec::from_iter((0..300).map(|turn| owned[turn % 3][turn / 3].clone()));
     store_all(&early, &keys, str::to_owned).await;
     fleet[0].kill();
     for cache in [early, connect([proxy.address()]).await] {

@@ -83,16 +83,9 @@ impl ServerOptions {
     }
 
     async fn start_memcached(self) -> Memcached {
-        const MIB: usize = 1 << 20;
         let mut builder = Memcached::builder();
         if let Some(bytes) = self.item_size_limit {
-            // memcached wants the limit to be a whole number of chunks, and under half its memory.
-            assert!(bytes % 1024 == 0, "an item size limit is whole KiB");
-            let chunk = (1 << bytes.trailing_zeros()).min(MIB / 2);
-            let memory = (4 * bytes / MIB).max(64);
-            builder = builder
-                .args(["-I", &bytes.to_string(), "-m", &memory.to_string()])
-                .args(["-o", &format!("slab_chunk_max={chunk}")]);
+            builder = builder.item_size_limit(bytes);
         }
         if self.without_cas {
             builder = builder.args(["-C"]);

@@ -1,7 +1,9 @@
 //! Real memcached.
 
+use std::env;
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::process::Command;
 
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -53,6 +55,17 @@ impl MemcachedBuilder {
         self
     }
 
+    /// Sets the largest item (`-I`), in bytes and a multiple of 1,024.
+    pub fn item_size_limit(self, bytes: usize) -> Self {
+        const MIB: usize = 1 << 20;
+        // memcached wants the limit to be a whole number of chunks, and under half its memory.
+        assert!(bytes % 1024 == 0, "an item size limit is whole KiB");
+        let chunk = (1 << bytes.trailing_zeros()).min(MIB / 2) / slab_chunk_unit();
+        let memory = (4 * bytes / MIB).max(64);
+        self.args(["-I", &bytes.to_string(), "-m", &memory.to_string()])
+            .args(["-o", &format!("slab_chunk_max={chunk}")])
+    }
+
     /// Listens on `[::1]`.
     pub fn ipv6(mut self) -> Self {
         self.ip = Some(Ipv6Addr::LOCALHOST.into());
@@ -86,6 +99,19 @@ impl MemcachedBuilder {
         };
         server.restart().await;
         server
+    }
+}
+
+/// Older releases read `slab_chunk_max` as bytes. Newer ones read KiB, and refuse this many.
+fn slab_chunk_unit() -> usize {
+    let program = env::var_os(MEMCACHED.variable).unwrap_or_else(|| MEMCACHED.name.into());
+    let probe = Command::new(program)
+        .args(["-o", "slab_chunk_max=4096", "-V"])
+        .output();
+    if probe.is_ok_and(|output| output.status.success()) {
+        1
+    } else {
+        1024
     }
 }
 

@@ -1,5 +1,8 @@
 //! The stub and real memcached give the same replies to the same commands.
 //!
+//! The stub follows memcached 1.6.18. Other releases differ in meta commands, error lines and
+//! the numbering of CAS tokens, so against them only the rest is compared.
+//!
 //! `PROPTEST_CASES` sets the number of sequences.
 
 use std::cell::RefCell;
@@ -35,9 +38,9 @@ fn compare(without_cas: bool) {
             without_cas,
         };
         // A counter is rewritten in place only if no background thread is looking at it.
-        let tuning = format!("slab_chunk_max={ITEM_SIZE_LIMIT},no_lru_maintainer,no_lru_crawler");
         let memcached = Memcached::builder()
-            .args(["-I", &ITEM_SIZE_LIMIT.to_string(), "-o", &tuning])
+            .item_size_limit(ITEM_SIZE_LIMIT)
+            .args(["-o", "no_lru_maintainer,no_lru_crawler"])
             .args(without_cas.then_some("-C"));
         (
             Backend::Stub.server_with(options).await,
@@ -47,13 +50,19 @@ fn compare(without_cas: bool) {
     let sides = [stub.address(), memcached.address()];
     let sides = RefCell::new(sides.map(|address| runtime.block_on(Side::open(address))));
 
+    let version = runtime.block_on(sides.borrow_mut()[1].raw.request("version"));
+    let is_another_release = version != "VERSION 1.6.18";
+    for side in sides.borrow_mut().iter_mut() {
+        side.hides_numbers = is_another_release;
+    }
+
     let mut runner = TestRunner::new(Config {
         cases: env::var("PROPTEST_CASES").map_or(100, |cases| cases.parse().unwrap()),
         rng_seed: RngSeed::Fixed(11211),
         failure_persistence: None,
         ..Config::default()
     });
-    let outcome = runner.run(&vec(step(), 1..60), |steps| {
+    let outcome = runner.run(&vec(step(is_another_release), 1..60), |steps| {
         runtime.block_on(run_on_both(&mut sides.borrow_mut(), &steps))
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
@@ -94,6 +103,7 @@ fn agree((ours, theirs): (&String, &String), slack: u64) -> bool {
 /// One server, with its CAS tokens counted from the start of the sequence.
 struct Side {
     raw: RawConnection,
+    hides_numbers: bool,
     first_token: u64,
     latest_tokens: [u64; KEYS.len()],
 }
@@ -102,6 +112,7 @@ impl Side {
     async fn open(address: String) -> Self {
         Self {
             raw: RawConnection::open(address).await,
+            hides_numbers: false,
             first_token: 0,
             latest_tokens: [0; KEYS.len()],
         }
@@ -133,7 +144,8 @@ impl Side {
                     words.push(match token.and_then(|token| token.parse().ok()) {
                         Some(token @ 1..) => {
                             self.latest_tokens[step.key] = token;
-                            format!("token+{}", token - self.first_token)
+                            let number = (!self.hides_numbers).then(|| token - self.first_token);
+                            format!("token+{}", number.unwrap_or(0))
                         }
                         _ => word.to_owned(),
                     });

@@ -63,7 +63,7 @@ async fn metadump_lists_encoded_keys(backend: Backend) {
     .await;
     assert!(dump.starts_with("key=a%20b%2F~ exp=-1 la="), "{dump}");
     assert!(
-        dump.ends_with(" cas=1 fetch=no cls=1 size=65\nEND"),
+        dump.contains(" fetch=no cls=1 size=65") && dump.ends_with("\nEND"),
         "{dump}"
     );
 }

@@ -23,10 +23,22 @@ pub struct Step {
     pub token_offset: Option<i64>,
 }
 
-pub fn step() -> impl Strategy<Value = Step> {
-    let offset = select(&[Some(0), Some(0), Some(0), Some(-1), Some(1), None]);
+/// With `classic_only`, leaves out the meta and malformed commands, and guessed tokens.
+pub fn step(classic_only: bool) -> impl Strategy<Value = Step> {
+    let guesses = if classic_only { 0 } else { 1 };
+    let offset = select(vec![
+        Some(0),
+        Some(0),
+        Some(0),
+        Some(-guesses),
+        Some(guesses),
+        None,
+    ]);
     let about = |key| {
-        let text = prop_oneof![8 => classic(key), 14 => meta(key), 1 => malformed(key)];
+        let text = match classic_only {
+            true => classic(key).boxed(),
+            false => prop_oneof![8 => classic(key), 14 => meta(key), 1 => malformed(key)].boxed(),
+        };
         (Just(key), text)
     };
     (prop_oneof![about(0), about(1)], offset).prop_map(|((key, text), token_offset)| Step {
