@@ -29,7 +29,7 @@ pub struct Caller {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Verb {
+pub enum Verb {
     Get,
     GetItem,
     GetMany,
@@ -146,7 +146,7 @@ impl Caller {
         value
     }
 
-    async fn write(&self, verb: Verb, keys: &[usize]) {
+    pub async fn write(&self, verb: Verb, keys: &[usize]) {
         let client = &self.client;
         let writes = self.oracle.begin_writes(keys);
         let Some(first) = writes.first() else {
@@ -166,10 +166,12 @@ impl Caller {
             }
         };
         assert_eq!(results.len(), writes.len());
-        writes.into_iter().for_each(Write::answered);
-        for error in results.into_iter().filter_map(Result::err) {
-            assert_outage(&error);
-            self.oracle.seen.failed_writes.fetch_add(1, Relaxed);
+        for (write, result) in writes.into_iter().zip(results) {
+            write.answered(&result);
+            if let Err(error) = result {
+                assert_outage(&error);
+                self.oracle.seen.failed_writes.fetch_add(1, Relaxed);
+            }
         }
     }
 

@@ -21,11 +21,11 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use memshard::{Client, ServerSnapshot, ServerState};
-use memshard_tests::{Backend, Fleet, HOUR, eventually, in_time, on_both};
-use tokio::sync::Mutex;
+use memshard_tests::{Backend, Fleet, eventually, in_time};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use caller::Caller;
+use caller::{Caller, Verb};
 use membership::Membership;
 use oracle::{KEYS, Oracle};
 use resources::Resources;
@@ -39,21 +39,35 @@ const CALLS_PER_ROUND: u64 = 500_000;
 /// Room for the allocator's whims, and for the earlier rings that a client remembers.
 const MEMORY_SLACK: u64 = 32 << 20;
 
-/// Memory and descriptors belong to the whole process, so the tests take turns.
-static TURN: Mutex<()> = Mutex::const_new(());
+macro_rules! modes {
+    ($($name:ident: $membership:ident),+) => {$(
+        mod $name {
+            use super::*;
 
-on_both!(fixed_list, plain_changes, changes_with_handover);
+            #[test]
+            fn stub() {
+                run_alone(Backend::Stub, Membership::$membership);
+            }
 
-async fn fixed_list(backend: Backend) {
-    run(backend, Membership::Fixed).await;
+            #[test]
+            #[ignore = "needs memcached"]
+            fn memcached() {
+                run_alone(Backend::Memcached, Membership::$membership);
+            }
+        }
+    )+};
 }
 
-async fn plain_changes(backend: Backend) {
-    run(backend, Membership::Changing).await;
-}
+modes!(fixed_list: Fixed, plain_changes: Changing, changes_with_handover: HandedOver);
 
-async fn changes_with_handover(backend: Backend) {
-    run(backend, Membership::HandedOver).await;
+/// Memory and descriptors belong to the whole process, so the tests take turns. Even a runtime
+/// has descriptors, so it is made only when the turn has come.
+fn run_alone(backend: Backend, membership: Membership) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(2).enable_all().build().unwrap();
+    runtime.block_on(run(backend, membership));
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -62,7 +76,6 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 async fn run(backend: Backend, membership: Membership) {
-    let _turn = TURN.lock().await;
     let calls = setting("MEMSHARD_CHAOS_CALLS", 10_000);
     let seed = setting("MEMSHARD_CHAOS_SEED", 1);
     println!("{backend:?}, {membership:?}, seed {seed}");
@@ -149,10 +162,7 @@ impl Chaos {
             })
             .await;
             eventually("every key to hit again", async || {
-                let writes = oracle.begin_writes(keys);
-                let entries = writes.iter().map(|write| (write.name(), write.value()));
-                client.set_many(entries, HOUR).await;
-                writes.into_iter().for_each(oracle::Write::answered);
+                caller.write(Verb::SetMany, keys).await;
                 caller.get_many(keys).await == Some(keys.len())
             })
             .await;

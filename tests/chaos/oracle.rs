@@ -21,6 +21,8 @@ struct Row {
     name: String,
     version: AtomicU64,
     oldest_allowed: AtomicU64,
+    /// Only for the message about a stale value.
+    last_failed: AtomicU64,
     /// One writer at a time, or the versions would not say which write came last.
     being_written: AtomicBool,
 }
@@ -87,7 +89,8 @@ impl Read<'_> {
         assert!(found == value(name, version), "{name} is torn: {found:.80}");
         assert!(
             version >= oldest,
-            "{name} is stale: version {version} after the write of {oldest}"
+            "{name} is stale: version {version} after the write of {oldest} (last failed: {})",
+            self.row.last_failed.load(SeqCst)
         );
     }
 }
@@ -107,7 +110,10 @@ impl Write<'_> {
         value(&self.row.name, self.version)
     }
 
-    pub fn answered(self) {
+    pub fn answered(self, result: &memshard::Result<()>) {
+        if result.is_err() {
+            self.row.last_failed.store(self.version, SeqCst);
+        }
         self.row.oldest_allowed.store(self.version, SeqCst);
     }
 }

@@ -64,15 +64,21 @@ async fn upset(stub: &Stub, rng: &mut Rng, time: Duration) {
         (a_write, Fault::Hold),
     ];
     let mut triggers = Vec::new();
-    match rng.usize(..faults.len() + 4) {
+    match rng.usize(..faults.len() + 5) {
         0 | 1 => stub.cut(),
         2 => stub.delay(TIMEOUT.mul_f64(rng.f64() * 1.5)),
         3 => {
             let fault = Fault::ReplaceReply(stranger.into());
             triggers.push(stub.inject(When::command("get").times(3), fault));
         }
+        4 => {
+            let handshake = When::commands(["mn", "stats"]).times(rng.usize(1..3));
+            triggers.push(stub.inject(handshake, Fault::Close));
+            stub.cut();
+            stub.heal();
+        }
         other => {
-            let (when, fault) = faults[other - 4].clone();
+            let (when, fault) = faults[other - 5].clone();
             triggers.push(stub.inject(when, fault));
         }
     }

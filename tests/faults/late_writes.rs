@@ -70,12 +70,12 @@ async fn a_write_to_frozen_memcached_does_not_overtake_a_later_one() {
         .map(|_| client_within(SHORT, [server.address()]));
     let clients = join_all(clients).await;
     let filler = keys(1).remove(0);
-    for round in 0..5 {
+    for length in [0, 10, 30, 200, 1000] {
         let each = || clients.iter().zip(&names);
         join_all(each().map(|(client, key)| write(client, key, "first"))).await;
         server.freeze();
         join_all(each().map(async |(client, key)| {
-            let pipeline = std::iter::repeat_n(&filler, 1000).chain([key]);
+            let pipeline = std::iter::repeat_n(&filler, length).chain([key]);
             let stored = client
                 .set_many(pipeline.map(|key| (key, "late")), HOUR)
                 .await;
@@ -99,7 +99,7 @@ async fn a_write_to_frozen_memcached_does_not_overtake_a_later_one() {
             assert_eq!(
                 read(client, key).await.as_deref(),
                 Some("new"),
-                "round {round}"
+                "behind {length} others"
             );
         }
     }

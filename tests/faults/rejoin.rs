@@ -248,3 +248,31 @@ async fn a_cas_token_outlives_a_reconnect(backend: Backend) {
     rig.heal().await;
     assert!(rig.client.cas("k", "new", HOUR, item.cas).await.unwrap());
 }
+
+/// The write is routed by the old list, and fails only after a reader has set out to copy the key.
+#[tokio::test]
+async fn a_write_that_fails_across_a_handover_hides_the_copy_too() {
+    let stubs = memshard_stub::Cluster::start(2).await.unwrap();
+    let (old, new) = (&stubs[0], &stubs[1]);
+    let builder = memshard_tests::patient().handover(Duration::from_secs(600));
+    let client = builder.connect([old.address()]).await.unwrap();
+    write(&client, "k", "old").await;
+    let token = client.get_item::<String>("k").await.unwrap().unwrap().cas;
+
+    let last_step = new.inject(When::any().key("memshard:own:counter:0"), Fault::Hold);
+    let held = old.inject(stores_of("k"), Fault::Hold);
+    let (changed, overwrite) = tokio::join!(client.set_servers([new.address()]), async {
+        last_step.fired().await;
+        let overwrite = begin(client.cas("k", "new", HOUR, token)).await;
+        held.fired().await;
+        last_step.release();
+        overwrite
+    });
+    changed.unwrap();
+    let mut reader = Box::pin(client.get::<String>("k"));
+    assert!(tokio::time::timeout(SHORT, &mut reader).await.is_err());
+    old.cut();
+    old.heal();
+    let _ = tokio::join!(failure(overwrite), reader);
+    assert_eq!(read(&client, "k").await, None);
+}
