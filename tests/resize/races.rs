@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use memshard::Client;
 use memshard_stub::{Fault, Stub, Trigger, When};
-use memshard_tests::{RawConnection, connect, eventually, keys, patient};
+use memshard_tests::{RawConnection, connect, patient};
 
 use crate::support::*;
 
@@ -170,18 +170,14 @@ async fn earlier_owners_are_cleared_oldest_first() {
 async fn deletes_at_the_old_server_outlast_the_reads() {
     // A busy machine can miss the time between the two ends; a longer window is tried then.
     for window in [250, 1000, 4000, 16_000].map(Duration::from_millis) {
-        let ([old, new], unread) = (stubs().await, keys(10_000));
+        let [old, new] = stubs().await;
         let builder = patient().handover(window);
         let client = builder.connect([old.address()]).await.unwrap();
-        put_all(&client, &unread[..window.as_millis() as usize / 2], 1).await;
         put(&client, KEY, 1).await;
         let began = Instant::now();
         client.set_servers([new.address()]).await.unwrap();
-        let mut unread = unread.iter();
-        eventually("the end of the reads", async || {
-            read(&client, unread.next().unwrap()).await.is_none()
-        })
-        .await;
+        tokio::time::sleep(window * 3 / 2).await;
+        assert_eq!(read(&client, KEY).await, None, "the reads have ended");
         put(&client, KEY, 2).await;
         if began.elapsed() < window * 2 {
             return assert_eq!(old.peek(KEY), None);
