@@ -59,7 +59,10 @@ impl MemcachedBuilder {
     pub fn item_size_limit(self, bytes: usize) -> Self {
         const MIB: usize = 1 << 20;
         // memcached wants the limit to be a whole number of chunks, and under half its memory.
-        assert!(bytes % 1024 == 0, "an item size limit is whole KiB");
+        assert!(
+            bytes.is_multiple_of(1024),
+            "an item size limit is whole KiB"
+        );
         let chunk = (1 << bytes.trailing_zeros()).min(MIB / 2) / slab_chunk_unit();
         let memory = (4 * bytes / MIB).max(64);
         self.args(["-I", &bytes.to_string(), "-m", &memory.to_string()])
