@@ -140,7 +140,7 @@ impl Pipeline {
             if busy {
                 continue;
             }
-            match self.in_flight.is_empty().then(|| backlog.poll_calls(cx)) {
+            match self.is_idle().then(|| backlog.poll_calls(cx)) {
                 Some(Poll::Ready(true)) => {}
                 Some(Poll::Ready(false)) => return Err(End::Finished),
                 Some(Poll::Pending) | None => return Ok(Poll::Pending),
@@ -151,7 +151,10 @@ impl Pipeline {
     /// Ready with whether anything was written.
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
         // The kernel accepts bytes for a frozen server too, so only the oldest call's own count.
-        let oldest_end = self.in_flight.front().map_or(0, |call| call.span.end);
+        let oldest_end = self
+            .in_flight
+            .front()
+            .map_or(u64::MAX, |call| call.span.end);
         let of_oldest = oldest_end.saturating_sub(self.socket.outbox.written());
         let count = ready!(self.socket.poll_write(cx))?;
         if of_oldest.min(count as u64) >= PROGRESS_BYTES as u64 {
@@ -181,6 +184,11 @@ impl Pipeline {
         self.suspected = false;
     }
 
+    /// A server may refuse a value, and so answer its call, before all of it has been written.
+    fn is_idle(&self) -> bool {
+        self.in_flight.is_empty() && self.socket.outbox.len() == 0
+    }
+
     fn has_room(&self) -> bool {
         self.ops_in_flight < MAX_OPS_IN_FLIGHT
             && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT
@@ -189,8 +197,11 @@ impl Pipeline {
 
     /// Moves calls from the backlog to the outbox, and says whether there were any.
     fn encode_batch(&mut self, backlog: &mut Backlog, cx: &mut Context<'_>) -> bool {
-        let was_idle = self.in_flight.is_empty();
-        if backlog.calls.is_empty() && self.has_room() && (was_idle || !self.pacer.holds()) {
+        let was_idle = self.is_idle();
+        if backlog.calls.is_empty()
+            && self.has_room()
+            && (self.in_flight.is_empty() || !self.pacer.holds())
+        {
             backlog.refill(cx.waker());
         }
         if backlog.calls.is_empty() || !self.has_room() {
@@ -309,7 +320,7 @@ impl Pipeline {
     fn tick(&mut self, backlog: &mut Backlog) -> Result<bool, End> {
         let now = Instant::now();
         let silence = now.saturating_duration_since(self.last_progress);
-        if self.in_flight.is_empty() {
+        if self.is_idle() {
             self.ticking = silence < self.ledger.tick();
             if !self.ticking {
                 self.shrink(backlog);
