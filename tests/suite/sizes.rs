@@ -74,3 +74,26 @@ async fn an_oversized_load_is_returned_and_frees_its_lease(backend: Backend) {
         assert_eq!(fetched.unwrap().len(), len);
     }
 }
+
+/// A server refuses a value by its header, long before the client has written all of it.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_call_behind_the_rest_of_a_refused_value_is_answered() {
+    // Behind a proxy the client does not know the limit, so it sends the value.
+    let stub = memshard_stub::Stub::builder()
+        .without_meta()
+        .start()
+        .await
+        .unwrap();
+    let cache = connect([stub.address()]).await;
+    let huge = memshard::Bytes::from(vec![0; 64 * MIB]);
+    for _ in 0..3 {
+        assert_eq!(
+            kind(cache.add("k", huge.clone(), HOUR).await),
+            ErrorKind::TooLarge
+        );
+        assert_eq!(
+            memshard_tests::in_time("the next call", text(&cache, "k")).await,
+            None
+        );
+    }
+}
