@@ -211,3 +211,18 @@ async fn a_prepared_client_refuses_to_drain() {
     let refusal = client.drain(&Drain::all_keys(), |_| ()).await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Config);
 }
+
+#[tokio::test]
+async fn a_key_prefix_given_as_the_scope_deletes_nothing() {
+    let (fleet, keys) = (Backend::Stub.fleet(3).await, keys(300));
+    let builder = with_handover().scheme(Scheme::Ketama);
+    let client = builder.connect(named(&fleet, 0..3)).await.unwrap();
+    let handle = client.with_prefix("app:").unwrap();
+    put_all(&handle, &keys, 1).await;
+    let refusal = client
+        .drain(&Drain::prefix("app:"), |_| ())
+        .await
+        .unwrap_err();
+    assert!(refusal.to_string().contains("key prefix"), "{refusal}");
+    assert_eq!(hits(&handle, &keys, 1).await, 300);
+}

@@ -75,6 +75,8 @@ pub struct DrainReport {
 struct Scope<'a> {
     handle_prefix: &'a [u8],
     prefix: &'a [u8],
+    /// The keys' writers may or may not have hashed `prefix`.
+    is_ambiguous: bool,
 }
 
 impl<'a> Scope<'a> {
@@ -90,7 +92,23 @@ impl<'a> Scope<'a> {
         Ok(Scope {
             handle_prefix: &client.prefix,
             prefix: drain.prefix.as_deref().unwrap_or_default(),
+            is_ambiguous: drain.prefix.is_some()
+                && client
+                    .shared
+                    .router
+                    .topology()
+                    .placements()
+                    .any(|placement| !placement.scheme().hashes_prefix()),
         })
+    }
+
+    fn key_with_unhashed_prefix(&self, stored: &[u8]) -> Option<Key> {
+        if !self.is_ambiguous {
+            return None;
+        }
+        self.key(stored)?.ok()?;
+        let (prefix, rest) = stored.split_at(self.handle_prefix.len() + self.prefix.len());
+        Key::new(prefix, rest).ok()
     }
 
     /// `None` for a key that is not ours to touch.
@@ -134,7 +152,7 @@ impl Client {
     /// and writes nothing. Needs the `drain` feature.
     ///
     /// Leftovers on a key's new server are not counted: only a handover can tell them from
-    /// newer values.
+    /// newer values. A server that the two lists spell differently counts as two.
     pub async fn preview_drain(
         &self,
         drain: &Drain,

@@ -127,6 +127,7 @@ impl<'a> Run<'a> {
     ) -> Result<(Spool, Spool)> {
         let mut leftovers = Spool::new().map_err(spool_error)?;
         let mut moving = Spool::new().map_err(spool_error)?;
+        let mut leftovers_if_unhashed = 0;
         for (index, server) in self.servers.iter().enumerate() {
             if self.servers[..index]
                 .iter()
@@ -155,11 +156,23 @@ impl<'a> Run<'a> {
                     }
                     Some(Err(_)) => report.skipped += 1,
                 }
+                if let Some(key) = self.scope.key_with_unhashed_prefix(&entry.key) {
+                    let fate = self.fate(&key, entry.cas, server);
+                    leftovers_if_unhashed +=
+                        u64::from(!matches!(fate, Ok(Fate::Stays | Fate::Moves)));
+                }
                 (report.leftovers, report.to_move) = (leftovers.len, moving.len);
                 if report.scanned.is_multiple_of(REPORT_EVERY) {
                     progress(report);
                 }
             }
+        }
+        // Drained by the wrong reading of the prefix, most live keys would pass for leftovers.
+        if self.scope.is_ambiguous && leftovers.len > leftovers_if_unhashed * 2 + 10 {
+            return Err(Error::config(
+                "the keys lie as if the prefix were a client's key prefix, which this scheme does not hash; \
+                 set it as the key prefix, and drain all keys under that",
+            ));
         }
         Ok((leftovers, moving))
     }

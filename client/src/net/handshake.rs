@@ -247,14 +247,15 @@ fn predates_meta(version: &str) -> bool {
         .split(|c: char| !c.is_ascii_digit())
         .map_while(|part| part.parse().ok());
     let parts: Vec<u32> = parts.take(3).collect();
-    parts.starts_with(&META_VERSION[..2]) && parts.len() == 3 && parts[..] < META_VERSION[..]
+    parts.len() == 3 && parts[0] == 1 && parts[..] < META_VERSION[..]
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_early_releases_of_1_6_predate_our_meta_commands() {
+    fn releases_before_1_6_13_predate_our_meta_commands() {
         for (version, old) in [
+            ("1.5.22", true),
             ("1.6.9", true),
             ("1.6.12-rc1", true),
             ("1.6.13", false),

@@ -189,12 +189,6 @@ impl<'t> Handover<'t> {
                     Err(error) => job.fail(self.owner, error),
                 }
             }
-            // Refused before anything is deleted, since the earlier owner may have the only copy.
-            if let Some(token) = job.op.command.token()
-                && (token.origin != self.owner.ledger.origin() || job.op.floor.hides(token))
-            {
-                job.op.outcome.get_or_insert(Ok(Reply::Refused));
-            }
         }
     }
 

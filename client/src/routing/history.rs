@@ -214,6 +214,11 @@ impl History {
             .unwrap_or_default()
     }
 
+    #[cfg(feature = "drain")]
+    pub fn placements(&self) -> impl Iterator<Item = &Placement> {
+        self.past.iter().map(|past| &*past.placement)
+    }
+
     /// Whether the latest change was a handover whose time for reading has passed.
     #[cfg(feature = "drain")]
     pub fn window_has_passed(&self) -> bool {

@@ -174,6 +174,12 @@ impl Topology {
         done
     }
 
+    /// The present placement and the earlier ones.
+    #[cfg(feature = "drain")]
+    pub fn placements(&self) -> impl Iterator<Item = &Placement> {
+        self.history.placements().chain([&*self.current.placement])
+    }
+
     /// The servers that this client writes to, earlier owners before later ones.
     pub fn all_servers(&self) -> Vec<Arc<Server>> {
         let next = self.next.iter().flat_map(|(next, _)| &next.servers);
