@@ -261,12 +261,12 @@ async fn a_write_that_fails_across_a_handover_hides_the_copy_too() {
 
     let last_step = new.inject(When::any().key("memshard:own:counter:0"), Fault::Hold);
     let held = old.inject(stores_of("k"), Fault::Hold);
-    let (changed, overwrite) = tokio::join!(client.set_servers([new.address()]), async {
+    let mut overwrite = Box::pin(client.cas("k", "new", HOUR, token));
+    let (changed, ()) = tokio::join!(client.set_servers([new.address()]), async {
         last_step.fired().await;
-        let overwrite = begin(client.cas("k", "new", HOUR, token)).await;
+        begin(&mut overwrite).await;
         held.fired().await;
         last_step.release();
-        overwrite
     });
     changed.unwrap();
     let mut reader = Box::pin(client.get::<String>("k"));
