@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -28,7 +29,7 @@ pub struct FleetArgs {
 
 impl FleetArgs {
     pub fn placement(&self) -> Result<Placement> {
-        self.placement.place(read_servers(&self.servers)?)
+        self.placement.place_list(&self.servers)
     }
 }
 
@@ -45,6 +46,10 @@ pub struct PlacementArgs {
 }
 
 impl PlacementArgs {
+    pub fn place_list(&self, values: &[String]) -> Result<Placement> {
+        self.place(read_servers(values)?)
+    }
+
     pub fn place(&self, servers: Vec<Server>) -> Result<Placement> {
         Ok(Placement::new(self.scheme.clone(), servers)?.with_hash_tag(self.hash_tag))
     }
@@ -89,7 +94,8 @@ fn parse_inline(list: &str) -> Result<Vec<Server>> {
     Ok(parse_servers([list])?)
 }
 
-fn read_file<T>(path: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+/// Parses a small text file. Any error names it.
+pub fn read_file<T>(path: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?
@@ -102,6 +108,22 @@ fn read_file<T>(path: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> 
         parse(&String::from_utf8(bytes).context("the file is not UTF-8 text")?)
     };
     read().with_context(|| path.to_owned())
+}
+
+/// A time above zero, in seconds unless it has a unit.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().map(Duration::from_secs);
+    match seconds.or_else(|_| humantime::parse_duration(text)) {
+        Ok(duration) if !duration.is_zero() => Ok(duration),
+        _ => Err("write a time above zero, such as 250ms, 30s or 10m"),
+    }
+}
+
+/// A size in bytes unless it has a unit.
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let size = text.parse::<bytesize::ByteSize>().ok();
+    size.and_then(|size| size.as_u64().try_into().ok())
+        .ok_or("write a size such as 100, 4KiB or 64MiB")
 }
 
 /// clap quotes the argument that it rejects, which may hold control bytes or a password.

@@ -2,8 +2,11 @@
 
 mod args;
 mod commands;
+mod connection;
 mod keys;
 mod output;
+mod runtime;
+mod testbed;
 
 use std::io;
 use std::process::ExitCode;
@@ -14,9 +17,10 @@ use crate::commands::{Command, Outcome};
 
 const EXAMPLES: &str = "\
 Examples:
+  memshard hit-rate
+  memshard status --servers @servers.txt
   memshard locate --servers cache1,cache2,cache3 user:42
   memshard plan --from cache1,cache2 --to cache1,cache2,cache3
-  memshard fingerprint --servers @servers.txt
 
 Exit codes: 0 success, 1 a miss or a failed check, 2 wrong usage or a failure.";
 

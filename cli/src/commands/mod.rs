@@ -1,13 +1,21 @@
 //! One module for each command.
 
+mod bench;
 mod completions;
 mod fingerprint;
+mod hit_rate;
+mod item;
 mod locate;
 mod plan;
+mod rebalance;
+mod status;
+mod stub;
 
 use anyhow::Result;
 use clap::Subcommand;
 use memshard_ring::Server;
+
+use crate::runtime::block_on;
 
 /// How a command that did its job ended. A failure is an error instead.
 pub enum Outcome {
@@ -18,8 +26,16 @@ pub enum Outcome {
 
 #[derive(Subcommand)]
 pub enum Command {
+    HitRate(hit_rate::HitRate),
+    Status(status::Status),
+    Get(item::Get),
+    Set(item::Set),
+    Delete(item::Delete),
     Locate(locate::Locate),
     Plan(plan::PlanChange),
+    Rebalance(rebalance::Rebalance),
+    Bench(bench::Bench),
+    Stub(stub::RunStub),
     Fingerprint(fingerprint::Fingerprint),
     Completions(completions::Completions),
 }
@@ -27,6 +43,14 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> Result<Outcome> {
         match self {
+            Command::HitRate(command) => block_on(command.run()),
+            Command::Status(command) => block_on(command.run()),
+            Command::Get(command) => block_on(command.run()),
+            Command::Set(command) => block_on(command.run()),
+            Command::Delete(command) => block_on(command.run()),
+            Command::Rebalance(command) => block_on(command.run()),
+            Command::Bench(command) => block_on(command.run()),
+            Command::Stub(command) => block_on(command.run()),
             Command::Locate(command) => command.run(),
             Command::Plan(command) => command.run(),
             Command::Fingerprint(command) => command.run(),

@@ -25,7 +25,11 @@ pub struct Cell {
 impl Cell {
     /// A bar that is full at 1.
     pub fn bar(fraction: f64) -> Self {
-        let eighths = (fraction.clamp(0.0, 1.0) * (BAR_COLUMNS * 8) as f64).round() as usize;
+        Self::bar_of_width(fraction, BAR_COLUMNS)
+    }
+
+    pub fn bar_of_width(fraction: f64, columns: usize) -> Self {
+        let eighths = (fraction.clamp(0.0, 1.0) * (columns * 8) as f64).round() as usize;
         Self::from("█".repeat(eighths / 8) + PARTIAL_BLOCKS[eighths % 8]).styled(ACCENT)
     }
 

@@ -1,12 +1,22 @@
 //! Runs the `memshard` binary as a user would.
 
+mod bench;
+mod connection;
+mod hit_rate;
+mod item;
 mod locate;
 mod plan;
+mod rebalance;
+mod status;
+mod stub;
 mod usage;
 
 use std::io::{Seek, Write};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 
+use memshard_tests::{RawConnection, eventually};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 /// The binary with these arguments, which are separated by single spaces.
@@ -15,6 +25,8 @@ fn memshard(arguments: &str) -> Command {
     command.args(arguments.split(' '));
     command
         .env_remove("MEMSHARD_SERVERS")
+        .env_remove("MEMSHARD_USER")
+        .env_remove("MEMSHARD_PASSWORD")
         .env_remove("CLICOLOR_FORCE");
     command
 }
@@ -44,6 +56,11 @@ impl Run {
     }
 
     #[track_caller]
+    fn json(self) -> Value {
+        serde_json::from_str(&self.success()).unwrap()
+    }
+
+    #[track_caller]
     fn assert_fails(&self, code: i32, message: &str) {
         assert_eq!(self.code, code, "{}", self.stderr);
         assert!(self.stderr.contains(message), "{}", self.stderr);
@@ -64,4 +81,61 @@ fn file(contents: impl AsRef<[u8]>) -> NamedTempFile {
     file.write_all(contents.as_ref()).unwrap();
     file.rewind().unwrap();
     file
+}
+
+/// A command that uses the network, with a deadline that a busy machine can meet.
+fn online(arguments: &str) -> Command {
+    memshard(&format!("{arguments} --timeout 30s"))
+}
+
+/// Blocks, so the stubs of a test that calls it need a runtime with worker threads.
+fn run_online(arguments: &str) -> Run {
+    online(arguments).output().unwrap().into()
+}
+
+/// A command in the background, which is killed if the test fails.
+struct Running(Option<Child>);
+
+impl Running {
+    fn start(mut command: Command) -> Self {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        Self(Some(command.spawn().unwrap()))
+    }
+
+    fn child(&mut self) -> &mut Child {
+        self.0.as_mut().unwrap()
+    }
+
+    async fn stop(mut self, signal: Signal) -> Run {
+        kill_process(Pid::from_child(self.child()), signal).unwrap();
+        eventually("the exit", async || {
+            self.child().try_wait().unwrap().is_some()
+        })
+        .await;
+        self.0.take().unwrap().wait_with_output().unwrap().into()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.0 {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+/// The sum of one statistic over these servers.
+async fn total(statistic: &str, addresses: &[String]) -> u64 {
+    let mut total = 0;
+    for address in addresses {
+        let stats = RawConnection::open(address).await.stats().await;
+        total += stats[statistic].parse::<u64>().unwrap();
+    }
+    total
+}
+
+#[track_caller]
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
 }

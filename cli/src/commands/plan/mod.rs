@@ -1,6 +1,5 @@
 mod report;
 
-use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -70,10 +69,7 @@ impl PlanChange {
         } else {
             report.write(&mut output::stdout())
         };
-        // A closed pipe must not turn a failed check into a success.
-        if printed.as_ref().map_err(io::Error::kind) != Err(io::ErrorKind::BrokenPipe) {
-            printed?;
-        }
+        output::ignore_closed_pipe(printed)?;
 
         let mut outcome = Outcome::Success;
         for (server, deviation) in report.outside_tolerance() {
@@ -89,8 +85,7 @@ impl PlanChange {
 
     fn placements(&self) -> Result<(Placement, Placement)> {
         let before = &self.placement;
-        let from = read_servers(&self.from).and_then(|servers| before.place(servers));
-        let from = from.context("--from")?;
+        let from = before.place_list(&self.from).context("--from")?;
 
         let after = PlacementArgs {
             scheme: self.to_scheme.as_ref().unwrap_or(&before.scheme).clone(),

@@ -1,0 +1,168 @@
+//! From options to clients.
+
+use std::env::{self, VarError};
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use memshard::{Builder, Bytes, Client, Layout, Tls};
+use memshard_ring::{Address, Placement, Scheme, Server};
+
+use crate::args::{parse_duration, read_file};
+
+/// How many servers are visited at a time, each with a client of its own.
+pub const SERVERS_AT_ONCE: usize = 64;
+const PASSWORD_VARIABLE: &str = "MEMSHARD_PASSWORD";
+
+/// How to reach servers, whichever they are.
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub struct ConnectionArgs {
+    /// The deadline of each call
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = parse_duration)]
+    timeout: Duration,
+
+    /// Connect through TLS; each --tls-* option implies this
+    #[arg(long)]
+    tls: bool,
+
+    /// Trust only the certificates in this PEM file [default: the platform's roots]
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<String>,
+
+    /// Present this PEM certificate chain to the servers
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<String>,
+
+    /// The PEM private key of --tls-cert
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<String>,
+
+    /// Expect this name in the servers' certificates [default: each server's host]
+    #[arg(long, value_name = "NAME")]
+    tls_server_name: Option<String>,
+
+    /// Log in as this user, with the password from MEMSHARD_PASSWORD or --password-file
+    #[arg(long, env = "MEMSHARD_USER", hide_env_values = true)]
+    user: Option<String>,
+
+    /// Read the password from this file
+    #[arg(long, value_name = "FILE", requires = "user")]
+    password_file: Option<String>,
+}
+
+impl ConnectionArgs {
+    pub fn builder(&self) -> Result<Builder> {
+        let mut builder = Client::builder().timeout(self.timeout);
+        if self.uses_tls() {
+            builder = builder.tls(self.tls_settings()?);
+        }
+        if let Some(user) = self.user.as_deref().filter(|user| !user.is_empty()) {
+            builder = builder.credentials(user, self.password()?);
+        }
+        Ok(builder)
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        let implying = [&self.tls_ca, &self.tls_cert, &self.tls_server_name];
+        self.tls || implying.iter().any(|option| option.is_some())
+    }
+
+    fn tls_settings(&self) -> Result<Tls> {
+        let pem = |path: &str| read_file(path, |text| Ok(text.to_owned()));
+        let mut tls = Tls::new();
+        if let Some(path) = &self.tls_ca {
+            tls = tls.ca(pem(path)?);
+        }
+        if let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) {
+            tls = tls.client_certificate(pem(chain)?, pem(key)?);
+        }
+        if let Some(name) = &self.tls_server_name {
+            tls = tls.server_name(name);
+        }
+        Ok(tls)
+    }
+
+    fn password(&self) -> Result<String> {
+        if let Some(path) = &self.password_file {
+            return read_file(path, password_in).context("--password-file");
+        }
+        match env::var(PASSWORD_VARIABLE) {
+            Ok(password) => Ok(password),
+            Err(VarError::NotPresent) => {
+                bail!("--user needs a password, in {PASSWORD_VARIABLE} or --password-file")
+            }
+            // This error's own text would show the password.
+            Err(VarError::NotUnicode(_)) => bail!("{PASSWORD_VARIABLE} is not UTF-8 text"),
+        }
+    }
+}
+
+/// memcached allows no white space in a password, so trimming loses nothing.
+fn password_in(file: &str) -> Result<String> {
+    let password = file.trim_start_matches('\u{feff}').trim_ascii();
+    ensure!(!password.is_empty(), "the file is empty");
+    ensure!(
+        !password.contains([' ', '\r', '\n', '\0']),
+        "the file must hold only the password: one word, in UTF-8"
+    );
+    Ok(password.to_owned())
+}
+
+/// The prefix that an application's client puts before its keys.
+#[derive(Args)]
+pub struct KeyPrefixArgs {
+    /// The application's client-side key prefix, which some schemes leave out of the hash
+    #[arg(long, value_name = "PREFIX")]
+    key_prefix: Option<OsString>,
+}
+
+impl KeyPrefixArgs {
+    pub fn apply(&self, client: &Client) -> Result<Client> {
+        let prefix = self.key_prefix.as_deref().unwrap_or_default();
+        let prefixed = client.with_prefix(prefix.as_encoded_bytes());
+        prefixed.context("--key-prefix")
+    }
+}
+
+pub fn layout(placement: &Placement) -> Layout {
+    let servers = placement.servers().iter().map(Server::to_string);
+    Layout::from(servers).scheme(placement.scheme().clone())
+}
+
+pub async fn connect(mut builder: Builder, placement: &Placement) -> Result<Client> {
+    if let Some(tag) = placement.hash_tag() {
+        builder = builder.hash_tag(tag);
+    }
+    Ok(builder.connect(layout(placement)).await?)
+}
+
+/// Runs `work`, and closes the client whatever comes of it, so that pending deletes go out.
+pub async fn closing<T>(client: &Client, work: impl Future<Output = T>) -> T {
+    let result = work.await;
+    client.close().await;
+    result
+}
+
+/// A client that sends every key to `address`.
+pub async fn connect_directly(builder: &Builder, address: &Address) -> Result<Client> {
+    let layout = Layout::from([address.to_string()]).scheme(Scheme::Modulo);
+    Ok(builder.clone().connect(layout).await?)
+}
+
+/// A read, because that is what every proxy answers too.
+pub async fn ping(client: &Client) -> memshard::Result<()> {
+    client.get::<Bytes>("memshard:ping").await.map(drop)
+}
+
+/// Fails, naming the server, unless all of them answer. It writes nothing.
+pub async fn check_reachable(builder: &Builder, servers: &[Server]) -> Result<()> {
+    let endpoints = stream::iter(servers.iter().flat_map(Server::endpoints));
+    let checks = endpoints.map(async |endpoint| {
+        let client = connect_directly(builder, &endpoint.address).await?;
+        Ok(closing(&client, ping(&client)).await?)
+    });
+    checks.buffered(SERVERS_AT_ONCE).try_collect().await
+}

@@ -1,0 +1,28 @@
+//! A progress bar on standard error.
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// Drawn only on a terminal, and erased when dropped.
+pub struct Progress(ProgressBar);
+
+impl Progress {
+    pub fn new() -> Self {
+        let template = "{bar:30.cyan/dim} {percent:>3}%  {wide_msg}";
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
+        Self(ProgressBar::new(1).with_style(style))
+    }
+
+    pub fn show(&self, done: u64, total: u64, message: impl Into<String>) {
+        self.0.update(|state| {
+            state.set_len(total.max(1));
+            state.set_pos(done);
+        });
+        self.0.set_message(message.into());
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}

@@ -1,0 +1,67 @@
+use memshard_stub::{Fault, Stub, When};
+use memshard_tests::{Backend, ReservedPort, on_both};
+use serde_json::Value;
+
+use crate::{Run, number, online, run, run_online};
+
+on_both!(every_server_has_a_row_and_a_dead_one_fails_the_check);
+
+async fn every_server_has_a_row_and_a_dead_one_fails_the_check(backend: Backend) {
+    let (server, dead) = (backend.server().await, ReservedPort::ipv4());
+    server.raw().await.set("key", "value").await;
+    let servers = format!("-s a={}:3,b={}", server.address(), dead.address());
+
+    let text = run_online(&format!("status {servers}"));
+    text.assert_fails(1, &dead.address());
+    let states: Vec<_> = text
+        .stdout
+        .lines()
+        .take(3)
+        .map(|row| row.split_whitespace().nth(1))
+        .collect();
+    assert_eq!(states, ["state", "up", "down"].map(Some));
+    assert!(
+        text.stdout
+            .contains(&run(&format!("fingerprint {servers}")).success())
+    );
+
+    let json = run_online(&format!("status {servers} --json"));
+    let rows = &serde_json::from_str::<Value>(&json.stdout).unwrap()["servers"];
+    assert_eq!((json.code, &rows[1]["reachable"]), (1, &false.into()));
+    assert_eq!(
+        (&rows[0]["items"], &rows[0]["evictions"]),
+        (&1.into(), &0.into())
+    );
+    assert!(number(&rows[0]["round_trip_us"]) > 0.0 && rows[0]["version"].is_string());
+    assert!((number(&rows[0]["share"]) - 0.75).abs() < 0.02);
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let into_closed_pipe = online(&format!("status {servers}")).stdout(writer).output();
+    Run::from(into_closed_pipe.unwrap()).assert_fails(1, &dead.address());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_proxy_without_stats_is_up() {
+    let proxy = Stub::builder().without_meta().start().await.unwrap();
+    let report = run_online(&format!("status -s {} --json", proxy.address())).json();
+    assert_eq!(report["servers"][0]["reachable"], true);
+    assert_eq!(report["servers"][0]["items"], Value::Null);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn control_bytes_from_a_server_are_escaped() {
+    let stub = Stub::start().await.unwrap();
+    let reply =
+        |start: &str| Fault::ReplaceReply(format!("{start} \x1b[2J\x07\x7f\u{9b}\r\n").into());
+    let _version = stub.inject(When::command("version"), reply("VERSION"));
+    let _value = stub.inject(When::any().key("k"), reply("SERVER_ERROR"));
+    for command in ["status", "status --json", "get k"] {
+        let mut command = online(&format!("{command} -s {}", stub.address()));
+        // Without forced colour, control bytes are stripped on the way into a pipe.
+        let run = Run::from(command.env("CLICOLOR_FORCE", "1").output().unwrap());
+        let shown = run.stdout + &run.stderr;
+        assert!(shown.contains("\\x1b[2J"), "{shown:?}");
+        assert!(!shown.contains("\x1b[2J") && !shown.contains(['\x07', '\x7f', '\u{9b}']));
+    }
+}
