@@ -32,7 +32,9 @@ async fn a_drain_leaves_one_current_copy_of_each_key(backend: Backend) {
     let client = handing_over(&old).await;
     put_all(&client, &keys, 1).await;
     let only_new = connect(&new).await;
-    let preview = only_new.preview_drain(&Drain::all_keys(), &old).await;
+    let preview = only_new
+        .preview_drain(&Drain::all_keys(), &old, |_| ())
+        .await;
     let (moved, stayed) = change(&client, &new, &keys).await;
     assert_eq!(preview.unwrap().to_move, moved.len() as u64);
 
@@ -80,7 +82,14 @@ async fn keys_outside_the_scope_are_untouched(backend: Backend) {
     put_all(&only_new, &others, 2).await;
     let handle = switched(&old, &new).await.with_prefix("app:").unwrap();
     let scope = Drain::prefix("a:");
-    assert_eq!(handle.preview_drain(&scope, &old).await.unwrap().to_move, 2);
+    assert_eq!(
+        handle
+            .preview_drain(&scope, &old, |_| ())
+            .await
+            .unwrap()
+            .to_move,
+        2
+    );
     assert_eq!(
         hits(&only_new, &ours, 1).await,
         0,

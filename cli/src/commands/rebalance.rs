@@ -109,8 +109,9 @@ impl Rebalance {
         let started = Instant::now();
         let drained = if self.dry_run {
             let progress = Progress::new();
-            progress.show(0, 1, "listing keys");
-            closing(&plain, plain.preview_drain(&drain, layout(&from))).await?
+            let preview =
+                plain.preview_drain(&drain, layout(&from), |report| show(&progress, report));
+            closing(&plain, preview).await?
         } else {
             plain.close().await;
             let handover = builder.handover(self.window).previous(layout(&from));

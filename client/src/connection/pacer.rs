@@ -13,10 +13,14 @@ const MOVED_AWAY: Duration = Duration::from_micros(900);
 /// How many round trips in a row have to be slow.
 const PATIENCE: u32 = 16;
 
+/// One turn for the callers that we have just answered, and one for those of other connections.
+const TURNS: u8 = 2;
+
 #[derive(Default)]
 pub(super) struct Pacer {
     was_near: bool,
     slow_in_a_row: u32,
+    turns_to_give: u8,
 }
 
 impl Pacer {
@@ -31,6 +35,22 @@ impl Pacer {
 
     pub fn holds(&self) -> bool {
         self.was_near && self.slow_in_a_row < PATIENCE
+    }
+
+    pub fn batch_answered(&mut self) {
+        self.turns_to_give = if self.holds() { TURNS } else { 0 };
+    }
+
+    /// Whether to let other tasks run before the next batch is taken. Callers that have just
+    /// been answered often call again, and can still join it.
+    pub fn gives_way(&mut self, has_calls: impl FnOnce() -> bool) -> bool {
+        let gives_way = self.is_giving_way() && has_calls();
+        self.turns_to_give = if gives_way { self.turns_to_give - 1 } else { 0 };
+        gives_way
+    }
+
+    pub fn is_giving_way(&self) -> bool {
+        self.turns_to_give > 0
     }
 }
 

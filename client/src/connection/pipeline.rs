@@ -121,8 +121,15 @@ impl Pipeline {
                 self.note_bytes(count.map_err(lost)?, now);
                 self.deliver(backlog, now).map_err(End::Garbled)?;
                 busy = true;
+                if self.in_flight.is_empty() {
+                    self.pacer.batch_answered();
+                }
             }
-            if self.encode_batch(backlog, cx) {
+            if !busy && self.pacer.gives_way(|| backlog.queue.in_flight() > 0) {
+                cx.waker().wake_by_ref();
+                return Ok(Poll::Pending);
+            }
+            if !self.pacer.is_giving_way() && self.encode_batch(backlog, cx) {
                 // Ops that needed no sending may be due at once.
                 self.deliver(backlog, self.last_progress)
                     .map_err(End::Garbled)?;

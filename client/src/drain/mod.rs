@@ -71,6 +71,15 @@ pub struct DrainReport {
     pub window_passed: bool,
 }
 
+impl DrainReport {
+    fn count_scanned(&mut self, progress: &mut impl FnMut(&DrainReport)) {
+        self.scanned += 1;
+        if self.scanned.is_multiple_of(4096) {
+            progress(self);
+        }
+    }
+}
+
 /// The keys that a drain may touch.
 struct Scope<'a> {
     handle_prefix: &'a [u8],
@@ -157,6 +166,7 @@ impl Client {
         &self,
         drain: &Drain,
         previous: impl Into<Layout>,
+        mut progress: impl FnMut(&DrainReport),
     ) -> Result<DrainReport> {
         let (scope, to) = (Scope::new(self, drain)?, self.placement());
         let from = build_placement(previous.into(), to.scheme(), to.hash_tag()).await?;
@@ -171,7 +181,7 @@ impl Client {
         for address in &addresses {
             let mut dump = Dump::start(&self.shared.router.context.network, address).await?;
             while let Some(entry) = dump.next().await? {
-                report.scanned += 1;
+                report.count_scanned(&mut progress);
                 let Some(key) = scope.key(&entry.key) else {
                     continue;
                 };

@@ -23,7 +23,6 @@ const BATCH_KEYS: usize = 2048;
 const BATCH_BYTES: usize = 8 << 20;
 /// Several groups of this size are in flight at once, so that the servers and we both have work.
 const GROUP_KEYS: usize = 256;
-const REPORT_EVERY: u64 = 4096;
 
 enum Fate {
     Stays,
@@ -141,7 +140,7 @@ impl<'a> Run<'a> {
             )
             .await?;
             while let Some(entry) = dump.next().await? {
-                report.scanned += 1;
+                report.count_scanned(progress);
                 match self
                     .scope
                     .key(&entry.key)
@@ -162,9 +161,6 @@ impl<'a> Run<'a> {
                         u64::from(!matches!(fate, Ok(Fate::Stays | Fate::Moves)));
                 }
                 (report.leftovers, report.to_move) = (leftovers.len, moving.len);
-                if report.scanned.is_multiple_of(REPORT_EVERY) {
-                    progress(report);
-                }
             }
         }
         // Drained by the wrong reading of the prefix, most live keys would pass for leftovers.

@@ -36,6 +36,8 @@ struct Past {
     /// How many placements before this one had their owners deleted at for as long as it
     /// lasted. A key that returns to one of those finds nothing stale there.
     covers: usize,
+    #[cfg(feature = "drain")]
+    had_window: bool,
 }
 
 /// How a placement gave way to the next.
@@ -224,7 +226,7 @@ impl History {
     pub fn window_has_passed(&self) -> bool {
         self.past
             .first()
-            .is_some_and(|past| past.ending.window.is_some() && !past.is_readable())
+            .is_some_and(|past| past.had_window && !past.is_readable())
     }
 
     /// Adds the placement that has just ended.
@@ -257,6 +259,8 @@ impl History {
             Past {
                 placement: ended.placement.clone(),
                 owners,
+                #[cfg(feature = "drain")]
+                had_window: ending.window.is_some(),
                 ending,
                 covers,
             },

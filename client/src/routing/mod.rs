@@ -70,28 +70,28 @@ impl Router {
                 [op] => topology.direct_server(op),
                 _ => None,
             };
-            let (first, others) = match direct {
-                Some(server) => (server.call(ops, pass).await, Vec::new()),
-                None => {
-                    let _busy = self.hold_open();
-                    (Vec::new(), Box::pin(topology.fan_out(ops, pass)).await)
+            let mut again = Vec::new();
+            let mut finish = |mut group: Vec<Op>| {
+                for op in &mut group {
+                    let Some(outcome) = topology.conclude(op) else {
+                        again.push(op.again());
+                        continue;
+                    };
+                    if outcome.is_err() {
+                        failed = true;
+                        self.follow_failed_write(op, topology.epoch);
+                    }
+                    answer(op, outcome);
                 }
             };
-            ops = Vec::new();
-            for mut group in std::iter::once(first).chain(others) {
-                for op in &mut group {
-                    match topology.conclude(op) {
-                        Some(outcome) => {
-                            if outcome.is_err() {
-                                failed = true;
-                                self.follow_failed_write(op, topology.epoch);
-                            }
-                            answer(op, outcome);
-                        }
-                        None => ops.push(op.again()),
-                    }
+            match direct {
+                Some(server) => finish(server.call(ops, pass).await),
+                None => {
+                    let _busy = self.hold_open();
+                    Box::pin(topology.fan_out(ops, pass, finish)).await;
                 }
             }
+            ops = again;
             if is_batch && !ops.is_empty() {
                 pass = self.pass();
             }

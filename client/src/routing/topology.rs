@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::{join, join_all};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use memshard_ring::Placement;
 
 use super::handover::Handover;
@@ -137,41 +137,46 @@ impl Topology {
         }
     }
 
-    /// Runs `ops` on all their servers at once.
-    pub(super) async fn fan_out(&self, ops: Vec<Op>, pass: Pass) -> Vec<Vec<Op>> {
+    /// Runs `ops` on all their servers at once, and gives `finish` each server's as they return.
+    pub(super) async fn fan_out(
+        &self,
+        mut ops: Vec<Op>,
+        pass: Pass,
+        mut finish: impl FnMut(Vec<Op>),
+    ) {
+        // A server's direct ops, then its others; last, the ops that have no owner.
         let servers = &self.current.servers;
-        let share = (ops.len() + ops.len() / 4) / servers.len() + 2;
-        let mut direct: Vec<Vec<Op>> = servers.iter().map(|_| Vec::new()).collect();
-        let mut aided: Vec<Vec<Op>> = Vec::new();
-        let mut unowned = Vec::new();
-        for mut op in ops {
-            if self.direct_server(&mut op).is_some() {
-                let group = &mut direct[op.owner as usize];
-                if group.is_empty() {
-                    group.reserve(share);
-                }
-                group.push(op);
-            } else if op.outcome.is_some() {
-                unowned.push(op);
-            } else {
-                aided.resize_with(servers.len(), Vec::new);
-                aided[op.owner as usize].push(op);
-            }
-        }
-        let with_servers = |groups: Vec<Vec<Op>>| {
-            groups
-                .into_iter()
-                .zip(servers)
-                .filter(|(ops, _)| !ops.is_empty())
+        let mut sizes = vec![0; servers.len() * 2 + 1];
+        // In a pass of their own the lookups overlap their cache misses.
+        let choose = |op: &mut Op| {
+            let is_direct = self.direct_server(op).is_some();
+            let group = (op.owner as usize).min(servers.len()) * 2
+                + usize::from(!is_direct && op.outcome.is_none());
+            sizes[group] += 1;
+            group
         };
-        let direct = join_all(with_servers(direct).map(|(ops, server)| server.call(ops, pass)));
-        let aided = join_all(
-            with_servers(aided).map(|(ops, server)| Handover::run(self, server, ops, pass)),
-        );
-        let (mut done, aided) = join(direct, aided).await;
-        done.extend(aided);
-        done.extend((!unowned.is_empty()).then_some(unowned));
-        done
+        let chosen: Vec<usize> = ops.iter_mut().map(choose).collect();
+        let mut groups: Vec<Vec<Op>> = sizes.into_iter().map(Vec::with_capacity).collect();
+        for (op, group) in ops.into_iter().zip(chosen) {
+            groups[group].push(op);
+        }
+        let mut running = FuturesUnordered::new();
+        for (group, ops) in groups
+            .into_iter()
+            .enumerate()
+            .filter(|(_, ops)| !ops.is_empty())
+        {
+            running.push(async move {
+                match servers.get(group / 2) {
+                    Some(server) if group % 2 == 0 => server.call(ops, pass).await,
+                    Some(server) => Box::pin(Handover::run(self, server, ops, pass)).await,
+                    None => ops,
+                }
+            });
+        }
+        while let Some(ops) = running.next().await {
+            finish(ops);
+        }
     }
 
     /// The present placement and the earlier ones.

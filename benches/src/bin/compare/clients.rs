@@ -34,22 +34,22 @@ async fn never_loads<T>() -> Result<T, std::io::Error> {
 
 impl Contender for memshard::Client {
     async fn get(&mut self, data: &Data, number: usize) {
-        let value = memshard::Client::get::<Bytes>(self, &data.keys[number]).await;
-        data.check(number, &value.unwrap().unwrap());
+        let value = memshard::Client::get::<Bytes>(self, data.key(number)).await;
+        data.check(data.key(number), &value.unwrap().unwrap());
     }
 
     async fn get_many(&mut self, data: &Data, numbers: &[usize]) {
-        let keys = numbers.iter().map(|number| &data.keys[*number]);
+        let keys = numbers.iter().map(|number| data.key(*number));
         let values = memshard::Client::get_many::<Bytes>(self, keys).await;
         assert_eq!(values.len(), numbers.len());
         for (number, value) in numbers.iter().zip(values) {
-            data.check(*number, &value.unwrap().unwrap());
+            data.check(data.key(*number), &value.unwrap().unwrap());
         }
     }
 
     async fn set(&mut self, data: &Data, number: usize) {
         let ttl = Ttl::secs(LIFETIME.into());
-        memshard::Client::set(self, &data.keys[number], &data.values[number], ttl)
+        memshard::Client::set(self, data.key(number), data.value(number), ttl)
             .await
             .unwrap();
     }
@@ -57,12 +57,12 @@ impl Contender for memshard::Client {
     async fn fetch(&mut self, data: &Data, number: usize) {
         let value = memshard::Client::fetch(
             self,
-            &data.keys[number],
+            data.key(number),
             Ttl::secs(LIFETIME.into()),
             never_loads::<Bytes>,
         )
         .await;
-        data.check(number, &value.unwrap());
+        data.check(data.key(number), &value.unwrap());
     }
 }
 
@@ -93,29 +93,26 @@ pub async fn exp_client(placement: &Arc<Placement>, callers: usize) -> exp::Asyn
 
 impl Contender for exp::AsyncMemcache {
     async fn get(&mut self, data: &Data, number: usize) {
-        let value = exp::AsyncMemcache::get::<Vec<u8>>(self, &data.keys[number]).await;
-        data.check(number, &value.unwrap().unwrap());
+        let value = exp::AsyncMemcache::get::<Vec<u8>>(self, data.key(number)).await;
+        data.check(data.key(number), &value.unwrap().unwrap());
     }
 
     async fn get_many(&mut self, data: &Data, numbers: &[usize]) {
-        let keys: Vec<&str> = numbers
-            .iter()
-            .map(|number| data.keys[*number].as_str())
-            .collect();
+        let keys: Vec<&str> = numbers.iter().map(|number| data.key(*number)).collect();
         let values = exp::AsyncMemcache::get_many::<Vec<u8>, _>(self, keys)
             .await
             .unwrap();
         assert_eq!(values.len(), numbers.len());
         values
             .iter()
-            .for_each(|(key, value)| data.check_keyed(key.as_bytes(), value));
+            .for_each(|(key, value)| data.check(key, value));
     }
 
     async fn set(&mut self, data: &Data, number: usize) {
         exp::AsyncMemcache::set(
             self,
-            &data.keys[number],
-            &data.values[number],
+            data.key(number),
+            data.value(number),
             exp::Ttl::secs(LIFETIME),
         )
         .await
@@ -125,21 +122,26 @@ impl Contender for exp::AsyncMemcache {
     async fn fetch(&mut self, data: &Data, number: usize) {
         let value = exp::AsyncMemcache::fetch(
             self,
-            &data.keys[number],
+            data.key(number),
             exp::Ttl::secs(LIFETIME),
             never_loads::<Vec<u8>>(),
         )
         .await;
-        data.check(number, &value.unwrap());
+        data.check(data.key(number), &value.unwrap());
     }
 }
+
+/// A key and its value.
+type Hit = (Vec<u8>, Vec<u8>);
 
 /// A client for a single server.
 pub trait Connection: Sized + Send + 'static {
     fn open(address: &str) -> impl Future<Output = Self> + Send;
     fn get(&mut self, key: &str) -> impl Future<Output = Vec<u8>> + Send;
-    /// Returns the number of hits.
-    fn get_many(&mut self, data: &Data, keys: Vec<&str>) -> impl Future<Output = usize> + Send;
+    fn get_many(
+        &mut self,
+        keys: Vec<&str>,
+    ) -> impl Future<Output = impl Iterator<Item = Hit> + Send> + Send;
     fn set(&mut self, key: &str, value: &[u8]) -> impl Future<Output = ()> + Send;
 }
 
@@ -171,31 +173,35 @@ impl<C: Connection> PerCaller<C> {
 
 impl<C: Connection> Contender for PerCaller<C> {
     async fn get(&mut self, data: &Data, number: usize) {
-        let owner = self.owner(&data.keys[number]);
+        let owner = self.owner(data.key(number));
         data.check(
-            number,
-            &self.connections[owner].get(&data.keys[number]).await,
+            data.key(number),
+            &self.connections[owner].get(data.key(number)).await,
         );
     }
 
     async fn get_many(&mut self, data: &Data, numbers: &[usize]) {
         let mut groups = vec![Vec::new(); self.connections.len()];
-        for key in numbers.iter().map(|number| data.keys[*number].as_str()) {
+        for key in numbers.iter().map(|number| data.key(*number)) {
             groups[self.owner(key)].push(key);
         }
         let mut calls = Vec::new();
         for (connection, keys) in self.connections.iter_mut().zip(groups) {
             if !keys.is_empty() {
-                calls.push(connection.get_many(data, keys));
+                calls.push(connection.get_many(keys));
             }
         }
-        assert_eq!(join_all(calls).await.iter().sum::<usize>(), numbers.len());
+        let hits = join_all(calls).await.into_iter().flatten();
+        assert_eq!(
+            hits.map(|(key, value)| data.check(key, &value)).count(),
+            numbers.len()
+        );
     }
 
     async fn set(&mut self, data: &Data, number: usize) {
-        let owner = self.owner(&data.keys[number]);
+        let owner = self.owner(data.key(number));
         self.connections[owner]
-            .set(&data.keys[number], &data.values[number])
+            .set(data.key(number), data.value(number))
             .await;
     }
 }
@@ -214,12 +220,11 @@ impl Connection for MemcacheAsync {
         MemcacheAsync::get(self, key).await.unwrap()
     }
 
-    async fn get_many(&mut self, data: &Data, keys: Vec<&str>) -> usize {
+    async fn get_many(&mut self, keys: Vec<&str>) -> impl Iterator<Item = Hit> {
         let values = self.get_multi(&keys).await.unwrap();
         values
-            .iter()
-            .for_each(|(key, value)| data.check_keyed(key.as_bytes(), value));
-        values.len()
+            .into_iter()
+            .map(|(key, value)| (key.into_bytes(), value))
     }
 
     /// Its `set` is `noreply`. The others wait for the server, so this asks for a reply too.
@@ -247,12 +252,11 @@ impl Connection for async_memcached::Client {
             .unwrap()
     }
 
-    async fn get_many(&mut self, data: &Data, keys: Vec<&str>) -> usize {
+    async fn get_many(&mut self, keys: Vec<&str>) -> impl Iterator<Item = Hit> {
         let values = self.get_multi(keys).await.unwrap();
         values
-            .iter()
-            .for_each(|value| data.check_keyed(&value.key, value.data.as_ref().unwrap()));
-        values.len()
+            .into_iter()
+            .map(|value| (value.key, value.data.unwrap()))
     }
 
     async fn set(&mut self, key: &str, value: &[u8]) {

@@ -69,7 +69,10 @@ pub fn measure(work: Work, names: &[Name], rounds: usize, time: Duration) -> Res
         let data = Arc::new(Data::new(&work));
         let loader = Client::connect(&addresses).await.unwrap();
         let stored = loader
-            .set_many(data.keys.iter().zip(&data.values), Ttl::secs(3600))
+            .set_many(
+                (0..data.count).map(|n| (data.key(n), data.value(n))),
+                Ttl::secs(3600),
+            )
             .await;
         stored.into_iter().for_each(Result::unwrap);
         let row = Row {

@@ -129,9 +129,14 @@ impl Work {
     }
 }
 
+/// Keys and values lie back to back, and a value is checked against its key alone, so that the
+/// benchmark's own cache misses do not drown the clients' work.
 pub struct Data {
-    pub keys: Vec<String>,
-    pub values: Vec<Vec<u8>>,
+    keys: String,
+    key_len: usize,
+    values: Vec<u8>,
+    value_len: usize,
+    pub count: usize,
     /// Key numbers to use one after another, drawn beforehand so that drawing costs the run nothing.
     pub order: Vec<u32>,
 }
@@ -157,46 +162,46 @@ impl Data {
             };
             order = (0..1 << 16).map(|_| draw()).collect();
         }
-        let value = |number: usize| {
-            format!("{number:07} ")
-                .bytes()
+        let value = |number| {
+            format!("{number:08}")
+                .into_bytes()
+                .into_iter()
                 .cycle()
                 .take(work.value as usize)
-                .collect()
         };
         Data {
             keys: (0..count)
                 .map(|number| format!("user:{number:0digits$}"))
                 .collect(),
-            values: (0..count).map(value).collect(),
+            key_len: "user:".len() + digits,
+            values: (0..count).flat_map(value).collect(),
+            value_len: work.value as usize,
+            count,
             order,
         }
     }
 
-    /// Compares a small value whole, and a large one by its length and both ends.
     #[inline]
-    pub fn check(&self, number: usize, value: &[u8]) {
-        let expected = &self.values[number];
-        let (head, tail) = (
-            expected.len().min(256),
-            expected
-                .len()
-                .saturating_sub(64)
-                .max(expected.len().min(256)),
-        );
-        let is_right = value.len() == expected.len()
-            && value[..head] == expected[..head]
-            && value[tail..] == expected[tail..];
-        assert!(is_right, "a wrong value for {}", self.keys[number]);
+    pub fn key(&self, number: usize) -> &str {
+        &self.keys[number * self.key_len..][..self.key_len]
     }
 
-    /// Checks a value that came back with its key.
+    /// The last eight digits of the key, over and over.
+    pub fn value(&self, number: usize) -> &[u8] {
+        &self.values[number * self.value_len..][..self.value_len]
+    }
+
+    /// Checks a small value whole, and a large one by its length and both ends.
     #[inline]
-    pub fn check_keyed(&self, key: &[u8], value: &[u8]) {
-        let digits = key[key.len() - 7..].iter();
-        self.check(
-            digits.fold(0, |number, digit| number * 10 + usize::from(digit - b'0')),
-            value,
-        );
+    pub fn check(&self, key: impl AsRef<[u8]>, value: &[u8]) {
+        let key = key.as_ref();
+        let is_right =
+            |part: &[u8]| part[..8] == key[key.len() - 8..] && part[8..] == part[..part.len() - 8];
+        let all_right = value.len() == self.value_len
+            && match value.len() {
+                ..=512 => is_right(value),
+                len => is_right(&value[..256]) && is_right(&value[(len - 256) / 8 * 8..]),
+            };
+        assert!(all_right, "a wrong value for {}", key.escape_ascii());
     }
 }
