@@ -7,12 +7,17 @@ use crate::ttl::EXPIRED;
 /// ElastiCache Serverless refuses a line over 16 KB; this leaves room for one more key.
 const LINE_LIMIT: u64 = 15_700;
 
+/// memcached builds a line's whole reply before it sends any. With more keys than this, that
+/// outgrows the processor's cache and costs more than the system call that it saves.
+const LINE_KEYS: usize = 320;
+
 pub(crate) struct Encoder {
     dialect: Dialect,
     origin: u64,
     opaque: u16,
     /// Where the open `get` line starts.
     line_start: Option<u64>,
+    line_keys: usize,
     /// Once one get needs its CAS all use `gets`, so that they can still share lines.
     with_cas: bool,
 }
@@ -24,6 +29,7 @@ impl Encoder {
             origin,
             opaque: 0,
             line_start: None,
+            line_keys: 0,
             with_cas: false,
         }
     }
@@ -53,6 +59,7 @@ impl Encoder {
         matches!(op.command, Command::Get)
             && op.outcome.is_none()
             && self.dialect.meta
+            && self.line_keys < LINE_KEYS
             && (self.with_cas || !op.floor.is_set())
             && self
                 .line_start
@@ -75,11 +82,12 @@ impl Encoder {
         }
         if let Command::Get = op.command {
             if self.line_start.is_none() {
-                self.line_start = Some(out.added());
+                (self.line_start, self.line_keys) = (Some(out.added()), 0);
                 self.with_cas |= op.floor.is_set();
                 out.put(if self.with_cas { b"gets" } else { b"get" });
             }
             out.put(b" ").put(op.key.bytes());
+            self.line_keys += 1;
             op.sent = Sent::InLine;
             return;
         }
