@@ -11,22 +11,35 @@ const KEYS: usize = 1024;
 const TIME: Duration = Duration::from_millis(500);
 const WINDOW: Duration = Duration::from_secs(600);
 
+/// The arguments choose parts by name; without any, all of them run.
 fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let runs = |part: &str| wanted.is_empty() || wanted.iter().any(|name| name == part);
     println!("| Work | Thousand keys/s | CPU ns/key |\n|---|---|---|");
     current_thread().block_on(async {
         let servers = Servers::start(4, Cores::Servers, &[]).await;
-        for scale in [1, 10] {
-            values(&servers, scale).await;
+        if runs("values") {
+            values(&servers, 1).await;
+            values(&servers, 10).await;
         }
-        patterns(&servers).await;
-        tls().await;
-        for count in [100_000, 1_000_000] {
-            handover(count).await;
+        if runs("patterns") {
+            patterns(&servers).await;
+        }
+        if runs("tls") {
+            tls().await;
+        }
+        if runs("handover") {
+            handover(100_000).await;
+            handover(1_000_000).await;
         }
         println!();
-        one_server_frozen(&servers).await;
+        if runs("frozen") {
+            one_server_frozen(&servers).await;
+        }
     });
-    rebuilds();
+    if runs("rebuilds") {
+        rebuilds();
+    }
 }
 
 /// Calls `work` with one key after another.
@@ -264,13 +277,17 @@ async fn one_server_frozen(servers: &Servers) {
             found.unwrap().map(|_| 1).unwrap()
         }
     };
-    let healthy = measure(&cache, &shares, get).await.keys_per_second;
-    servers.0[0].freeze();
-    let frozen = measure(&cache, &shares, get).await.keys_per_second;
-    servers.0[0].resume();
+    let mut kept = Vec::new();
+    for _ in 0..5 {
+        let healthy = measure(&cache, &shares, get).await.keys_per_second;
+        servers.0[0].freeze();
+        kept.push(measure(&cache, &shares, get).await.keys_per_second / healthy);
+        servers.0[0].resume();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
     println!(
         "With one of four servers frozen, the others' callers keep {:.0}% of their throughput.",
-        100.0 * frozen / healthy
+        100.0 * median_by(&kept, |share| *share)
     );
 }
 

@@ -17,43 +17,36 @@ const SERVERS: usize = 32;
 fn main() {
     current_thread().block_on(async {
         let servers = Servers::start(SERVERS, Cores::Any, &[]).await;
-        let keys = keys(100_000);
-        let before = HEAP.allocated();
-        let ring = {
-            let list = memshard::ring::parse_servers(servers.addresses()).unwrap();
-            let _placement = memshard::ring::Placement::new(memshard::Scheme::Ring, list).unwrap();
-            HEAP.allocated() - before
-        };
-        println!("The ring of {SERVERS} servers: {} KB", ring / 1000);
-        let report = async |when: &str| {
-            tokio::time::sleep(Duration::from_millis(500)).await;
+        for (count, size) in [(0, 0), (100_000, 100), (200, 900_000)] {
+            let builder = Client::builder().timeout(Duration::from_secs(10));
+            let cache = builder.connect(servers.addresses()).await.unwrap();
+            burst(&cache, count, size).await;
+            // The runtime's own queues grow too, so the client's part is what dropping it frees.
+            let ring = cache.placement();
+            let per_server = freed_by_dropping(cache).await / SERVERS;
             println!(
-                "Each server, {when}: {} KB",
-                (HEAP.allocated() - before - ring) / SERVERS / 1000
+                "Idle after {count} concurrent sets and gets of {size} B: {} KB a server, and {} KB for the ring",
+                per_server / 1000,
+                freed_by_dropping(ring).await / 1000
             );
-        };
-        let cache = Client::builder()
-            .timeout(Duration::from_secs(10))
-            .connect(servers.addresses())
-            .await
-            .unwrap();
-        report("connected and idle").await;
-        for (count, size) in [(100_000, 100), (200, 900_000)] {
-            let value = Bytes::from(vec![b'x'; size]);
-            let sets = keys[..count].iter().map(|key| cache.set(key, &value, HOUR));
-            join_all(sets).await.into_iter().for_each(Result::unwrap);
-            let gets = keys[..count].iter().map(|key| cache.get::<Bytes>(key));
-            assert!(
-                join_all(gets)
-                    .await
-                    .into_iter()
-                    .all(|found| found.unwrap().unwrap() == value)
-            );
-            drop(value);
-            report(&format!(
-                "idle after {count} concurrent sets and gets of {size} B"
-            ))
-            .await;
         }
     });
+}
+
+async fn burst(cache: &Client, count: usize, size: usize) {
+    let (keys, value) = (keys(count), Bytes::from(vec![b'x'; size]));
+    let sets = keys.iter().map(|key| cache.set(key, &value, HOUR));
+    join_all(sets).await.into_iter().for_each(Result::unwrap);
+    for found in join_all(keys.iter().map(|key| cache.get::<Bytes>(key))).await {
+        assert!(found.unwrap().unwrap() == value);
+    }
+}
+
+async fn freed_by_dropping<T>(thing: T) -> usize {
+    let settle = || tokio::time::sleep(Duration::from_millis(300));
+    settle().await;
+    let before = HEAP.allocated();
+    drop(thing);
+    settle().await;
+    before - HEAP.allocated()
 }

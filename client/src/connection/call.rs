@@ -100,8 +100,7 @@ impl Call {
 
     /// Fails the ops that have no final outcome, unless `keep` wants them sent again.
     pub fn fail_open(&mut self, ledger: &Ledger, error: &Error, keep: impl Fn(&Op) -> bool) {
-        let not_sent = error.clone().on(&ledger.name).with_effect(Effect::NotSent);
-        let unknown = not_sent.clone().with_effect(Effect::Unknown);
+        let error = error.clone().on(&ledger.name);
         for op in &mut self.ops[self.answered..] {
             let was_sent = op.sent != Sent::No;
             if !was_sent && op.outcome.is_some() {
@@ -115,7 +114,12 @@ impl Call {
             if was_sent && ledger.several_endpoints && op.command.supersedes() {
                 self.pins.push(ledger.journal.pin(&op.key));
             }
-            ledger.fail(op, if was_sent { &unknown } else { &not_sent }.clone());
+            let effect = if was_sent {
+                Effect::Unknown
+            } else {
+                Effect::NotSent
+            };
+            ledger.fail(op, error.clone().with_effect(effect));
         }
     }
 

@@ -1,13 +1,14 @@
 //! Building the first topology, and replacing it when the servers change.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use futures_util::future::join_all;
-use memshard_ring::{HashTag, Placement, Scheme};
+
+use memshard_ring::{Address, HashTag, Placement, Scheme};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Router;
@@ -16,7 +17,7 @@ use super::marker::{self, Agreement, Intent};
 use super::topology::{Shards, Topology, distinct};
 use crate::connection::Pass;
 use crate::error::{Error, Result};
-use crate::floor::{Floor, Mark};
+use crate::floor::Mark;
 use crate::layout::Layout;
 use crate::server::{Context, Server};
 
@@ -214,10 +215,22 @@ fn start_servers(
     context: &Context,
 ) -> Result<Shards> {
     known.retain(|server| server.strong_count() > 0);
-    let running: Vec<_> = known.iter().filter_map(Weak::upgrade).collect();
+    let mut running: HashMap<Address, Vec<Arc<Server>>> = HashMap::new();
+    for server in known.iter().filter_map(Weak::upgrade) {
+        for endpoint in &server.endpoints {
+            running
+                .entry(endpoint.address.clone())
+                .or_default()
+                .push(server.clone());
+        }
+    }
     let mut servers = Vec::new();
     for spec in placement.servers() {
-        servers.push(match running.iter().find(|server| server.is(spec)) {
+        let mut candidates = running
+            .get(&spec.endpoints()[0].address)
+            .into_iter()
+            .flatten();
+        servers.push(match candidates.find(|server| server.is(spec)) {
             Some(server) => server.clone(),
             None => {
                 let server = Arc::new(Server::start(spec, context)?);
@@ -235,26 +248,29 @@ async fn raise_floors(
     epoch: u64,
     agreement: Option<&Agreement>,
 ) -> Floors {
-    let mut raising = Vec::new();
-    for server in servers {
-        raising.push(async move {
-            let floor = Floor::default();
-            if let Ok(mut mark) = server
-                .read_mark(Pass::new(server.ledger.timeout / 2, Some(epoch)))
-                .await
-            {
-                if let (Mark::Counter { cas, .. }, Some(agreed)) = (
-                    &mut mark,
-                    agreement.and_then(|agreed| agreed.cas.get(&server.id())),
-                ) {
-                    *cas = (*agreed).min(*cas);
-                }
-                floor.settle(mark);
+    let mut floors = Floors::new();
+    let mut measuring = JoinSet::new();
+    for (index, server) in servers.iter().cloned().enumerate() {
+        let floor = floors.entry(server.id()).or_default().clone();
+        let agreed = agreement.and_then(|agreed| agreed.cas.get(&server.id()).copied());
+        measuring.spawn(async move {
+            let pass = Pass::new(server.ledger.timeout / 2, Some(epoch));
+            match (server.read_mark(pass).await, agreed) {
+                (Ok(Mark::Counter { cas, boot }), Some(agreed)) => floor.settle(Mark::Counter {
+                    cas: cas.min(agreed),
+                    boot,
+                }),
+                (Ok(mark), _) => floor.settle(mark),
+                (Err(_), _) => {}
             }
-            (server.id(), Arc::new(floor))
         });
+        // A large fleet must not hold up the application's own tasks.
+        if index % 16 == 15 {
+            tokio::task::yield_now().await;
+        }
     }
-    join_all(raising).await.into_iter().collect()
+    while measuring.join_next().await.is_some() {}
+    floors
 }
 
 fn report_incapable(servers: &[Arc<Server>], floors: &Floors) {

@@ -29,6 +29,9 @@ use crate::key::Key;
 use crate::server::{Context, Server};
 use crate::wire::{Command, Op, Outcome, Reply};
 
+/// Turns that a failed call gives to other tasks. A turn costs far less than a failed call.
+const TURNS_AFTER_FAILURE: usize = 4;
+
 pub(crate) struct Router {
     topology: ArcSwap<Topology>,
     pub context: Context,
@@ -98,7 +101,9 @@ impl Router {
         }
         if failed {
             // Calls to a down server never wait, so a loop of them would starve the runtime.
-            tokio::task::yield_now().await;
+            for _ in 0..TURNS_AFTER_FAILURE {
+                tokio::task::yield_now().await;
+            }
         }
     }
 
@@ -189,7 +194,7 @@ impl Router {
 impl Op {
     fn again(&self) -> Op {
         Op {
-            obstructed: self.obstructed,
+            needs_aid: self.needs_aid,
             ..Op::at(self.position, self.key.clone(), self.command.clone())
         }
     }
@@ -202,9 +207,13 @@ impl Topology {
         let mut outcome = op.take_outcome();
         match &outcome {
             Ok(Reply::Rerouted) => return None,
+            Ok(Reply::Miss) if op.tentative => {
+                op.needs_aid = true;
+                return None;
+            }
             Ok(Reply::Found(found)) if self.is_leftover(op, found.token) => {
-                if let Command::Lease { .. } = op.command {
-                    op.obstructed = true;
+                if op.tentative || matches!(op.command, Command::Lease { .. }) {
+                    op.needs_aid = true;
                     return None;
                 }
                 outcome = Ok(Reply::Miss);

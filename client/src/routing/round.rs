@@ -1,5 +1,7 @@
 //! One step of a protocol, for many keys on several servers at once.
 
+use std::collections::BTreeMap;
+
 use futures_util::future::join_all;
 
 use crate::connection::Pass;
@@ -9,20 +11,17 @@ use crate::wire::{Command, Op, Outcome};
 
 #[derive(Default)]
 pub(super) struct Round<'t> {
-    groups: Vec<(&'t Server, Vec<Op>)>,
+    /// By server id.
+    groups: BTreeMap<u64, (&'t Server, Vec<Op>)>,
 }
 
 impl<'t> Round<'t> {
     pub fn add(&mut self, server: &'t Server, position: usize, key: Key, command: Command) {
-        let op = Op::at(position, key, command);
-        match self
+        let (_, ops) = self
             .groups
-            .iter_mut()
-            .find(|(known, _)| known.id() == server.id())
-        {
-            Some((_, ops)) => ops.push(op),
-            None => self.groups.push((server, vec![op])),
-        }
+            .entry(server.id())
+            .or_insert((server, Vec::new()));
+        ops.push(Op::at(position, key, command));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -32,7 +31,7 @@ impl<'t> Round<'t> {
     /// The position and outcome of each command, in any order.
     pub async fn run(self, pass_for: impl Fn(&Server) -> Pass) -> Vec<(usize, Outcome)> {
         let mut calls = Vec::new();
-        for (server, ops) in self.groups {
+        for (server, ops) in self.groups.into_values() {
             calls.push(server.call(ops, pass_for(server)));
         }
         let ops = join_all(calls).await.into_iter().flatten();

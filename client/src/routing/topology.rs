@@ -86,7 +86,9 @@ impl Topology {
         let is_plain = self.history.is_empty()
             && self.next.is_none()
             && !owner.ledger.journal.has_overflowed();
-        (is_plain || self.passes_unaided(op, owner)).then_some(owner)
+        let is_direct = is_plain || self.passes_unaided(op, owner);
+        op.tentative &= is_direct;
+        is_direct.then_some(owner)
     }
 
     fn passes_unaided(&self, op: &mut Op, owner: &Server) -> bool {
@@ -96,7 +98,7 @@ impl Topology {
         let is_read = op.command.is_read();
         // Most items are newer than every floor, and need no walk through the history.
         if (is_read || op.command.is_blind())
-            && !op.obstructed
+            && !op.needs_aid
             && self.next.is_none()
             && let Some(level) = self.history.highest_level(op.owner as usize, owner)
         {
@@ -104,7 +106,10 @@ impl Topology {
             return true;
         }
         let route = self.route(&op.key, owner);
-        if !route.sources.is_empty() || (route.next.is_some() && !is_read) {
+        // Once a moving key has arrived, a plain get finds it.
+        op.tentative =
+            !route.sources.is_empty() && matches!(op.command, Command::Get) && !op.needs_aid;
+        if (!route.sources.is_empty() && !op.tentative) || (route.next.is_some() && !is_read) {
             return false;
         }
         let Some(floor) = route.floor else {
@@ -119,7 +124,7 @@ impl Topology {
         // A read is checked afterwards. Other commands must not build on a leftover.
         !level.is_set()
             || op.command.is_blind()
-            || (is_read && !op.obstructed)
+            || (is_read && !op.needs_aid)
             || op.command.token().is_some_and(|token| !level.hides(token))
     }
 

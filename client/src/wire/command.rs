@@ -174,8 +174,10 @@ pub(crate) struct Op {
     pub owner: u32,
     /// If there is one, a `Get` asks for the CAS.
     pub floor: Level,
-    /// It met a leftover, which has to go before it is tried again.
-    pub obstructed: bool,
+    /// Its key is moving, so a miss is not the last word.
+    pub tentative: bool,
+    /// One command was tried and did not settle it.
+    pub needs_aid: bool,
 }
 
 impl Op {
@@ -194,7 +196,8 @@ impl Op {
             position,
             owner: 0,
             floor: Level::default(),
-            obstructed: false,
+            tentative: false,
+            needs_aid: false,
         }
     }
 
