@@ -5,6 +5,8 @@
 
 mod backend;
 mod client;
+#[cfg(doctest)]
+mod docs;
 mod memcached;
 mod net;
 mod process;
