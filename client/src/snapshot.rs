@@ -14,6 +14,8 @@ use crate::server::Server;
 pub struct ServerSnapshot {
     /// The server's name, or else its address.
     pub server: String,
+    /// What errors and traces call it: its address, or its name if it has several endpoints.
+    pub address: String,
     /// Whether calls reach it.
     pub state: ServerState,
     /// Keys that were read and found.
@@ -35,6 +37,7 @@ pub struct ServerSnapshot {
 
 /// Whether calls reach a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ServerState {
     /// Nothing is known to be wrong.
     Up,
@@ -85,6 +88,8 @@ impl Client {
     /// `memshard_misses_total`, `memshard_errors_total` (by `kind`) and
     /// `memshard_reconnects_total`. The gauges are `memshard_up`, `memshard_in_flight`,
     /// `memshard_pending_deletes` and `memshard_latency_seconds` (by `quantile`).
+    ///
+    /// A server that has left is no longer updated; an idle timeout in the exporter drops it.
     #[cfg(feature = "metrics")]
     pub fn record_metrics(&self) {
         use metrics::{counter, gauge};
@@ -119,6 +124,7 @@ impl ServerSnapshot {
         let latency = tally.latency.lock().quantiles([0.5, 0.9, 0.99, 1.0]);
         ServerSnapshot {
             server: name.to_owned(),
+            address: server.ledger.name.to_string(),
             state: match queues
                 .iter()
                 .filter(|queue| queue.refusal().is_some())

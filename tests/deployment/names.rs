@@ -214,3 +214,30 @@ async fn dns_discovery_follows_the_addresses_of_a_name() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_slow_resolver_still_delivers_a_new_address() {
+    let old = Stub::start().await.unwrap();
+    let new = sibling(&old.address(), 2).await;
+    let host = Arc::new(Mutex::new(1));
+    let answer = host.clone();
+    let slowly = move |_| {
+        let address = loopback(*answer.lock());
+        async move {
+            // Longer than a redial waits when it has addresses to fall back on.
+            tokio::time::sleep(Duration::from_millis(400)).await;
+            Ok(vec![address])
+        }
+    };
+    let name = format!("{HOST}:{}", port(&old.address()));
+    let cache = Client::builder()
+        .resolver(slowly)
+        .connect([name])
+        .await
+        .unwrap();
+    until_readable(&cache).await;
+    *host.lock() = 2;
+    old.cut();
+    until_readable(&cache).await;
+    assert!(new.total_connections() > 0);
+}

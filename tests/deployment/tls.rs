@@ -138,7 +138,12 @@ async fn a_server_may_require_a_client_certificate() {
     let server = ca.serve("127.0.0.1", &["-o", "ssl_verify_mode=2"]).await;
     let (certificate, key) = ca.issue("client.test");
     let tls = ca.trusted().client_certificate(certificate, key.clone());
-    assert_verbs_work(&secure(tls.clone(), &server).await).await;
+    let cache = secure(tls.clone(), &server).await;
+    assert_verbs_work(&cache).await;
+    // Each of these is a further connection, which must not try to resume the first.
+    for _ in 0..3 {
+        cache.version().await.remove(0).result.unwrap();
+    }
 
     let (foreign, foreign_key) = Authority::new("theirs").issue("client.test");
     for tls in [

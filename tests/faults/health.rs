@@ -68,7 +68,7 @@ async fn a_call_to_a_down_server_waits_for_no_timer_or_socket() {
     until_down(&client, "k").await;
     // Polling in a loop gives the runtime no turn.
     let mut call = std::pin::pin!(client.get::<String>("k"));
-    for _ in 0..3 {
+    for _ in 0..10 {
         if let Some(result) = futures_util::future::poll_immediate(&mut call).await {
             return assert_eq!(result.unwrap_err().kind(), ErrorKind::Unavailable);
         }

@@ -5,6 +5,7 @@ mod cancellation;
 mod deadlines;
 mod health;
 mod late_writes;
+mod leases;
 mod overflow;
 mod overload;
 mod rejoin;

@@ -104,6 +104,7 @@ impl Call {
         for op in &mut self.ops[self.answered..] {
             let was_sent = op.sent != Sent::No;
             if !was_sent && op.outcome.is_some() {
+                ledger.claim_failure(op);
                 continue;
             }
             let kept = keep(op);

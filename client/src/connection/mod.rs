@@ -8,9 +8,12 @@ mod pipeline;
 mod queue;
 mod socket;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 pub(crate) use backlog::Backlog;
 pub(crate) use call::Pass;
@@ -19,8 +22,11 @@ pub(crate) use queue::Queue;
 
 use crate::error::{Error, ErrorKind};
 use crate::journal::Journal;
+use crate::key::Key;
 use crate::tally::Tally;
-use crate::wire::Op;
+use crate::wire::{Command, Op, Sent};
+
+const MAX_LOST_LEASES: usize = 4096;
 
 /// What all the connections of one server share.
 pub(crate) struct Ledger {
@@ -36,6 +42,10 @@ pub(crate) struct Ledger {
     pub tally: Tally,
     /// Cloned for each abandoned connection whose writes may still run.
     pub fences: Arc<()>,
+    /// The latest reading of this run's CAS counter.
+    pub highest_floor: AtomicU64,
+    /// Keys on which this client may hold a lease that no caller knows of.
+    pub lost_leases: Mutex<HashSet<Key>>,
 }
 
 impl Ledger {
@@ -55,7 +65,32 @@ impl Ledger {
         if op.command.supersedes() && error.kind() != ErrorKind::Unsupported {
             self.journal.record(&op.key);
         }
+        self.note_lost_lease(op);
         op.outcome = Some(Err(error.on(&self.name)));
+    }
+
+    /// Passes a failure that the encoder or decoder gave `op` through [`fail`](Self::fail), once.
+    #[inline]
+    fn claim_failure(&self, op: &mut Op) {
+        if let Some(Err(error)) = &op.outcome
+            && error.server().is_none()
+        {
+            self.fail(op, error.clone());
+        }
+    }
+
+    /// For an op whose reply will never come.
+    fn note_lost_lease(&self, op: &Op) {
+        if let (Command::Discard(_), _) | (Command::Lease { .. }, Sent::Meta { .. }) =
+            (&op.command, op.sent)
+        {
+            let mut lost = self.lost_leases.lock();
+            if lost.len() >= MAX_LOST_LEASES {
+                // Such a lease still runs out by itself.
+                lost.clear();
+            }
+            lost.insert(op.key.clone());
+        }
     }
 
     /// How often deadlines are checked while there are calls.

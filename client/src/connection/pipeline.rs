@@ -383,6 +383,9 @@ impl Pipeline {
                 .open_ops()
                 .iter()
                 .any(|op| op.sent != Sent::No && !op.command.is_read());
+            call.open_ops()
+                .iter()
+                .for_each(|op| self.ledger.note_lost_lease(op));
             let may_retry = call.is_awaited()
                 && !call.retried
                 && match end {

@@ -68,7 +68,9 @@ impl Queue {
 
     /// Sends `op` if there is room, without waiting for its outcome.
     pub fn post(&self, op: Op) {
-        if self.state.lock().refusal.is_none() {
+        if self.state.lock().refusal.is_some() {
+            self.ledger.note_lost_lease(&op);
+        } else {
             self.offer(Call::new(
                 vec![op],
                 Pass::new(self.ledger.timeout, None),

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
+use futures_util::stream::{self, BoxStream, StreamExt};
 use memshard_ring::Address;
 use percent_encoding::percent_decode;
 use tokio::time::{Instant, sleep};
@@ -10,6 +12,7 @@ use tokio::time::{Instant, sleep};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{Dialer, Network, Session};
 
+const PAGE: usize = 512;
 const COMMAND: &str = "lru_crawler metadump hash";
 /// For the server's one crawler to come free, and for each line of a sparse table.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -18,6 +21,32 @@ pub(super) struct Entry {
     pub key: Vec<u8>,
     pub cas: u64,
     pub size: u32,
+}
+
+/// The keys of the server at `address`, some hundreds at a time, each page marked with `tag`.
+pub(super) fn pages(
+    network: Arc<Network>,
+    address: Address,
+    tag: usize,
+) -> BoxStream<'static, Result<(usize, Vec<Entry>)>> {
+    let next_page = move |dump: Option<Dump>| async move {
+        let Some(mut dump) = dump else {
+            return Ok(None);
+        };
+        let mut page = Vec::with_capacity(PAGE);
+        while page.len() < PAGE
+            && let Some(entry) = dump.next().await?
+        {
+            page.push(entry);
+        }
+        let rest = (page.len() == PAGE).then_some(dump);
+        Ok(Some(((tag, page), rest)))
+    };
+    let start = async move { Dump::start(&network, &address).await };
+    start
+        .map_ok(move |dump| stream::try_unfold(Some(dump), next_page))
+        .try_flatten_stream()
+        .boxed()
 }
 
 pub(super) struct Dump {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
-use super::dump::{Dump, Entry};
+use super::dump::{self, Entry};
 use super::spool::Spool;
 use super::{Drain, DrainReport, Scope};
 use crate::client::Client;
@@ -19,6 +20,7 @@ use crate::routing::{Aliases, Handover, Topology, identify, owner_index};
 use crate::server::Server;
 use crate::wire::{Command, Op, Outcome, Reply, Token};
 
+const DUMPS_AT_ONCE: usize = 8;
 const BATCH_KEYS: usize = 2048;
 const BATCH_BYTES: usize = 8 << 20;
 /// Several groups of this size are in flight at once, so that the servers and we both have work.
@@ -127,19 +129,24 @@ impl<'a> Run<'a> {
         let mut leftovers = Spool::new().map_err(spool_error)?;
         let mut moving = Spool::new().map_err(spool_error)?;
         let mut leftovers_if_unhashed = 0;
+        let network = &self.client.shared.router.context.network;
+        let mut dumps = Vec::new();
         for (index, server) in self.servers.iter().enumerate() {
-            if self.servers[..index]
+            if !self.servers[..index]
                 .iter()
                 .any(|earlier| self.aliases.same(earlier.id(), server.id()))
             {
-                continue;
+                dumps.push(dump::pages(
+                    network.clone(),
+                    server.endpoints[0].address.clone(),
+                    index,
+                ));
             }
-            let mut dump = Dump::start(
-                &self.client.shared.router.context.network,
-                &server.endpoints[0].address,
-            )
-            .await?;
-            while let Some(entry) = dump.next().await? {
+        }
+        let mut pages = stream::iter(dumps).flatten_unordered(DUMPS_AT_ONCE).boxed();
+        while let Some((index, entries)) = pages.try_next().await? {
+            let server = &self.servers[index];
+            for entry in entries {
                 report.count_scanned(progress);
                 match self
                     .scope

@@ -66,6 +66,9 @@ pub(crate) struct Dialer {
     known_addresses: Vec<IpAddr>,
     /// Each failure moves on to a name's next address, since one may accept and not serve.
     failures: usize,
+    /// Every other attempt in a row of failures waits long for the resolver, in case it is
+    /// only slow and has a new address.
+    waits_for_resolver: bool,
     /// Set once the server has answered `mn`; after that it is never taken for a proxy.
     meta_dialect: Option<Dialect>,
     has_stats: bool,
@@ -78,6 +81,7 @@ impl Dialer {
             address,
             known_addresses: Vec::new(),
             failures: 0,
+            waits_for_resolver: false,
             meta_dialect: None,
             has_stats: false,
         }
@@ -88,6 +92,7 @@ impl Dialer {
     pub async fn session(&mut self) -> Result<Session> {
         let session = self.probe().await;
         self.failures += usize::from(session.is_err());
+        self.waits_for_resolver = session.is_err() && !self.waits_for_resolver;
         session
     }
 
@@ -121,7 +126,12 @@ impl Dialer {
     pub async fn bare_session(&mut self) -> Result<Session> {
         let stream = self
             .network
-            .connect(&self.address, &mut self.known_addresses, self.failures)
+            .connect(
+                &self.address,
+                &mut self.known_addresses,
+                self.failures,
+                self.waits_for_resolver,
+            )
             .await?;
         Ok(Session::new(stream, self.network.timeout))
     }

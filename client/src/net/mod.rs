@@ -113,6 +113,7 @@ impl Network {
         address: &Address,
         known: &mut Vec<IpAddr>,
         first: usize,
+        waits_for_resolver: bool,
     ) -> Result<Stream> {
         let (host, port) = match address {
             Address::Tcp { host, port } => (host, *port),
@@ -125,7 +126,7 @@ impl Network {
             #[cfg(not(unix))]
             Address::Unix(_) => return Err(Error::config("this platform has no Unix sockets")),
         };
-        let limit = if known.is_empty() {
+        let limit = if known.is_empty() || waits_for_resolver {
             FIRST_RESOLUTION
         } else {
             self.timeout / 4

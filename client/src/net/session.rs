@@ -42,6 +42,12 @@ impl Session {
     pub async fn line(&mut self) -> Result<&[u8]> {
         let (stream, line) = (&mut self.stream, &mut self.line);
         line.clear();
+        // A dump has millions of lines, and one that has already arrived needs no timer.
+        if let Some(end) = memchr::memchr(b'\n', stream.buffer()) {
+            line.extend_from_slice(&stream.buffer()[..end]);
+            stream.consume(end + 1);
+            return Ok(self.line.trim_ascii_end());
+        }
         let read = async {
             let len = stream.take(LINE_LIMIT).read_until(b'\n', line).await?;
             match line.last() {

@@ -71,7 +71,7 @@ impl Tls {
         .with_safe_default_protocol_versions()
         .map_err(Error::config)?
         .with_root_certificates(roots);
-        let config = match &self.identity {
+        let mut config = match &self.identity {
             None => config.with_no_client_auth(),
             Some((chain, key)) => {
                 // The parser's own message can quote a line of the key.
@@ -84,6 +84,8 @@ impl Tls {
                     })?
             }
         };
+        // A memcached that verifies clients fails every resumed handshake.
+        config.resumption = rustls::client::Resumption::disabled();
         let name = self
             .server_name
             .clone()

@@ -164,6 +164,14 @@ impl Router {
         }
     }
 
+    /// Whether a failed connection may have left this client's own lease on `key`. It says so once.
+    pub fn take_lost_lease(&self, key: &Key) -> bool {
+        self.topology()
+            .current
+            .owner(key)
+            .is_ok_and(|server| server.ledger.lost_leases.lock().remove(key))
+    }
+
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut background = self.background.lock();
         while background.try_join_next().is_some() {}
@@ -195,6 +203,7 @@ impl Op {
     fn again(&self) -> Op {
         Op {
             needs_aid: self.needs_aid,
+            is_repeat: self.is_repeat,
             ..Op::at(self.position, self.key.clone(), self.command.clone())
         }
     }
@@ -229,6 +238,7 @@ impl Topology {
             match (&outcome, &op.command) {
                 (Err(error), _) => tally.count_error(error.kind()),
                 (Ok(Reply::Done), _) => {}
+                _ if op.is_repeat => {}
                 (
                     Ok(reply),
                     Command::Get

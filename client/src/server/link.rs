@@ -161,6 +161,7 @@ impl Link {
             ledger
                 .boot
                 .store(boot.pid << 32 ^ boot.started, Ordering::Release);
+            ledger.highest_floor.store(0, Ordering::Release);
         }
         tracing::debug!(server = self.health.address, dialect = ?opened.dialect, "connected");
         self.health.mark_up();

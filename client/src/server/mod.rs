@@ -6,7 +6,7 @@ mod link;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use memshard_ring::{Balancer, Endpoint, Picker};
 use tokio::sync::watch;
@@ -78,6 +78,8 @@ impl Server {
             journal: Arc::default(),
             tally: Tally::default(),
             fences: Arc::default(),
+            highest_floor: AtomicU64::new(0),
+            lost_leases: Default::default(),
         });
         let mut queues = Vec::new();
         for (index, endpoint) in endpoints.iter().enumerate() {
@@ -190,8 +192,10 @@ impl Server {
                 _ => return Ok(Mark::NoCounter),
             }
         }
+        let cas = latest.ok_or_else(Error::closed)?;
+        self.ledger.highest_floor.fetch_max(cas, Ordering::AcqRel);
         Ok(Mark::Counter {
-            cas: latest.ok_or_else(Error::closed)?,
+            cas,
             boot: self.ledger.boot(),
         })
     }

@@ -39,6 +39,12 @@ impl From<Ttl> for Freshness {
     }
 }
 
+impl From<Duration> for Freshness {
+    fn from(lifetime: Duration) -> Freshness {
+        Ttl::from(lifetime).into()
+    }
+}
+
 impl Freshness {
     /// Has one caller reload the value when less than `time` of its life is left, while the
     /// others still get it from the cache. If that load fails, its caller gets the cached value
@@ -55,7 +61,8 @@ impl Freshness {
 
     /// How long a load may take before another caller takes over, and so how long a crashed
     /// process holds up the rest. The value of a slower load is returned but not stored. The
-    /// default is 10 seconds, and the range one second to a day.
+    /// default is 10 seconds, and the range one second to a day. A waiter goes by its own
+    /// setting, so give every fetch of a key the same.
     #[must_use]
     pub fn lease(self, time: Duration) -> Freshness {
         Freshness {

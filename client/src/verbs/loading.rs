@@ -91,9 +91,10 @@ impl<'a> Loading<'a> {
             let mut loads = Vec::new();
             for (position, slot) in self.slots.iter().enumerate() {
                 match (&slot.state, &slot.key) {
-                    (State::Ask(command), Some(key)) => {
-                        ops.push(Op::at(position, key.clone(), command.clone()))
-                    }
+                    (State::Ask(command), Some(key)) => ops.push(Op {
+                        is_repeat: slot.waiting.is_some(),
+                        ..Op::at(position, key.clone(), command.clone())
+                    }),
                     (State::Load(_), _) => loads.push(position),
                     _ => {}
                 }
@@ -122,12 +123,14 @@ impl<'a> Loading<'a> {
                 load(Permit::Lease(found), lead)
             }
             Ok(Reply::Found(found)) if found.is_placeholder() => {
-                match self.is_overdue(position, Some(found.token)) {
-                    // Its holder has hung, or something made the placeholder permanent.
-                    true => State::Ask(Command::Discard(found.token)),
-                    false => flights
-                        .join(key, found.token)
-                        .map_or(State::Poll, State::Join),
+                let is_overdue = self.is_overdue(position, Some(found.token));
+                match flights.join(key, found.token) {
+                    Some(arrival) if !is_overdue => State::Join(arrival),
+                    None if !is_overdue && !self.client.shared.router.take_lost_lease(key) => {
+                        State::Poll
+                    }
+                    // Its holder has hung or never heard of it, or something made it permanent.
+                    _ => State::Ask(Command::Discard(found.token)),
                 }
             }
             Ok(Reply::Found(found)) => {
@@ -232,7 +235,7 @@ impl<'a> Loading<'a> {
             let Load { permit, lead } = &mut *landing[op.position].0;
             match (permit, outcome) {
                 (_, Err(error)) => tracing::debug!(%error, "a loaded value was not stored"),
-                (Permit::Lease(lease), Ok(_)) => lease.spend_claim(),
+                (Permit::Lease(lease), Ok(Reply::Done)) => lease.spend_claim(),
                 // A delete may have slipped in between the check above and the store.
                 (_, Ok(Reply::Done)) if !lead.is_attached() => {
                     overtaken.push(Op::new(op.key.clone(), Command::Erase))

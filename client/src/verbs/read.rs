@@ -7,6 +7,9 @@ use crate::ttl::Ttl;
 use crate::value::{Decode, Raw};
 use crate::wire::{Command, Outcome, Reply, Token};
 
+/// In seconds. A longer time may be that of another touch, which has yet to undo itself.
+const LONGEST_RESTORED_LEASE: u64 = 120;
+
 /// A value with what the server knows about it, from [`Client::get_item`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -131,12 +134,17 @@ impl Client {
             .await?
         {
             Reply::Found(found) if found.is_current() => Ok(Some(found.raw)),
-            Reply::Found(found) => {
-                // A placeholder or an invalidated value must not live longer for this.
+            // A lease must not outlive its loader for this. The connection has already
+            // discarded an invalidated value.
+            Reply::Found(found) if !found.stale => {
+                let left = found
+                    .ttl()
+                    .and_then(Ttl::remaining_secs)
+                    .unwrap_or(u64::MAX);
                 router
                     .run_one(
                         key.clone(),
-                        touch(found.ttl().unwrap_or(Ttl::secs(1)), false),
+                        touch(Ttl::secs(left.min(LONGEST_RESTORED_LEASE)), false),
                         pass,
                     )
                     .await?;

@@ -178,6 +178,8 @@ pub(crate) struct Op {
     pub tentative: bool,
     /// One command was tried and did not settle it.
     pub needs_aid: bool,
+    /// Its caller has asked before, so it is no further hit or miss.
+    pub is_repeat: bool,
 }
 
 impl Op {
@@ -198,6 +200,7 @@ impl Op {
             floor: Level::default(),
             tentative: false,
             needs_aid: false,
+            is_repeat: false,
         }
     }
 
