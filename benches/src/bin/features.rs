@@ -168,10 +168,8 @@ async fn patterns(servers: &Servers) {
                         .fetch_many((0..batch).map(|n| format!("{key}:{kind}:{n}")), ttl, load)
                         .await
                         .unwrap();
-                    found
-                        .into_iter()
-                        .map(|value| value.unwrap().unwrap())
-                        .count()
+                    assert!(found.iter().all(|value| matches!(value, Ok(Some(_)))));
+                    found.len()
                 },
             )
             .await;

@@ -193,7 +193,7 @@ impl<C: Connection> Contender for PerCaller<C> {
         }
         let hits = join_all(calls).await.into_iter().flatten();
         assert_eq!(
-            hits.map(|(key, value)| data.check(key, &value)).count(),
+            hits.inspect(|(key, value)| data.check(key, value)).count(),
             numbers.len()
         );
     }
