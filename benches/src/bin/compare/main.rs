@@ -22,10 +22,10 @@ struct Options {
     #[arg(long, global = true, default_values = ["memshard", "memcache-async", "async-memcached", "memcache-exp"])]
     client: Vec<Name>,
     /// Runs of each client for each row; the median is reported
-    #[arg(long, global = true, default_value = "5")]
+    #[arg(long, global = true, default_value = "9")]
     rounds: std::num::NonZeroUsize,
     /// Milliseconds measured in each run
-    #[arg(long, global = true, default_value_t = 600)]
+    #[arg(long, global = true, default_value_t = 250)]
     millis: u64,
     /// A line for every client, not just the fastest peer
     #[arg(long, global = true)]
