@@ -13,6 +13,8 @@ const MOVED_AWAY: Duration = Duration::from_micros(900);
 /// How many round trips in a row have to be slow.
 const PATIENCE: u32 = 16;
 
+/// With fewer ops than this at a time, waiting gathers too few to pay for itself.
+const CROWDED: f32 = 3.0;
 /// One turn for the callers that we have just answered, and one for those of other connections.
 const TURNS: u8 = 2;
 
@@ -21,10 +23,13 @@ pub(super) struct Pacer {
     was_near: bool,
     slow_in_a_row: u32,
     turns_to_give: u8,
+    /// A moving average of the ops that are queued or in flight.
+    depth: f32,
 }
 
 impl Pacer {
-    pub fn observe(&mut self, round_trip: Duration) {
+    pub fn observe(&mut self, round_trip: Duration, depth: usize) {
+        self.depth += (depth.min(16) as f32 - self.depth) / 16.0;
         self.was_near |= round_trip < NEAR;
         self.slow_in_a_row = if round_trip < MOVED_AWAY {
             0
@@ -34,7 +39,7 @@ impl Pacer {
     }
 
     pub fn holds(&self) -> bool {
-        self.was_near && self.slow_in_a_row < PATIENCE
+        self.was_near && self.slow_in_a_row < PATIENCE && self.depth >= CROWDED
     }
 
     pub fn batch_answered(&mut self) {
@@ -58,17 +63,29 @@ impl Pacer {
 mod tests {
     use super::*;
 
+    fn holds_after(pacer: &mut Pacer, count: u32, micros: u64, depth: usize) -> bool {
+        (0..count).for_each(|_| pacer.observe(Duration::from_micros(micros), depth));
+        pacer.holds()
+    }
+
     #[test]
     fn holds_only_while_the_server_is_near() {
-        let mut pacer = Pacer::default();
-        pacer.observe(Duration::from_micros(400));
-        assert!(!pacer.holds());
-        pacer.observe(Duration::from_micros(30));
-        pacer.observe(Duration::from_millis(5));
-        assert!(pacer.holds(), "one slow round trip is noise");
-        (0..PATIENCE).for_each(|_| pacer.observe(Duration::from_millis(1)));
-        assert!(!pacer.holds());
-        pacer.observe(Duration::from_micros(400));
-        assert!(pacer.holds());
+        let pacer = &mut Pacer::default();
+        assert!(!holds_after(pacer, 50, 400, 64));
+        assert!(holds_after(pacer, 1, 30, 64));
+        assert!(
+            holds_after(pacer, 1, 5000, 64),
+            "one slow round trip is noise"
+        );
+        assert!(!holds_after(pacer, PATIENCE, 1000, 64));
+        assert!(holds_after(pacer, 1, 400, 64));
+    }
+
+    #[test]
+    fn holds_only_while_there_is_a_crowd() {
+        let pacer = &mut Pacer::default();
+        assert!(!holds_after(pacer, 50, 30, 2));
+        assert!(holds_after(pacer, 5, 30, 64));
+        assert!(!holds_after(pacer, 50, 30, 1));
     }
 }

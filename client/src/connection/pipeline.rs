@@ -16,7 +16,7 @@ use super::socket::Socket;
 use super::{Backlog, Ledger, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::journal;
-use crate::net::{Stream, io_error};
+use crate::net::{Stream, UNSENT_LIMIT, io_error};
 use crate::wire::{Decoder, Dialect, Encoder, Op, Sent, Step};
 
 const MAX_OPS_IN_FLIGHT: usize = 8 * 1024;
@@ -272,7 +272,11 @@ impl Pipeline {
                 self.bytes_in_flight -= call.value_bytes;
                 latencies.record(now.saturating_duration_since(call.pass.started));
                 if let Some((_, sent)) = self.timed.take_if(|(end, _)| *end <= call.span.end) {
-                    self.pacer.observe(now.saturating_duration_since(sent));
+                    let round_trip = now.saturating_duration_since(sent);
+                    self.pacer.observe(round_trip, backlog.queue.in_flight());
+                    if call.value_bytes >= UNSENT_LIMIT && round_trip < self.ledger.timeout / 16 {
+                        self.socket.allow_fast_uploads();
+                    }
                 }
             }
             drop(latencies);

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bytes::BufMut;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
-use crate::net::Stream;
+use crate::net::{Stream, UNSENT_LIMIT, limit_unsent};
 use crate::wire::{Inbox, Outbox};
 
 const TLS_RECORD: u64 = 16 * 1024;
@@ -18,6 +18,7 @@ pub(super) struct Socket {
     pub inbox: Inbox,
     /// The stream offset up to which everything has been flushed.
     flushed: u64,
+    uploads_fast: bool,
 }
 
 impl Socket {
@@ -27,6 +28,17 @@ impl Socket {
             outbox: Outbox::default(),
             inbox: Inbox::default(),
             flushed: 0,
+            uploads_fast: false,
+        }
+    }
+
+    /// For a link that has shown itself fast, where the small limit on unsent bytes would only
+    /// slow large values down.
+    pub fn allow_fast_uploads(&mut self) {
+        if !std::mem::replace(&mut self.uploads_fast, true)
+            && let Some(tcp) = self.stream.tcp()
+        {
+            limit_unsent(tcp, 32 * UNSENT_LIMIT);
         }
     }
 

@@ -27,6 +27,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// How long a name may take to resolve when there is no earlier answer to fall back on.
 const FIRST_RESOLUTION: Duration = Duration::from_secs(5);
+/// With little unsent data in the kernel, a slow upload stays visible as progress.
+pub(crate) const UNSENT_LIMIT: usize = 128 * 1024;
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
 pub(crate) type Resolver =
@@ -191,11 +193,15 @@ fn tune(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true)?;
     let socket = SockRef::from(&stream);
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    // With little unsent data in the kernel, a slow upload stays visible as progress. It is
-    // only a refinement, and some sandboxes lack the option.
-    #[cfg(target_os = "linux")]
-    let _ = socket.set_tcp_notsent_lowat(128 * 1024);
+    limit_unsent(&stream, UNSENT_LIMIT);
     Ok(stream)
+}
+
+/// Only a refinement, and some systems and sandboxes lack the option.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub(crate) fn limit_unsent(stream: &TcpStream, bytes: usize) {
+    #[cfg(target_os = "linux")]
+    let _ = SockRef::from(stream).set_tcp_notsent_lowat(bytes as u32);
 }
 
 async fn within<T>(

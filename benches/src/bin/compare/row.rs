@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use memshard::{Client, Ttl};
 use memshard_benches::{Caller, Cores, Figures, Servers, current_thread, median_by, run_callers};
-use memshard_tests::Relay;
+use memshard_tests::{Relay, eventually};
 
 use crate::clients::{Connection, Contender, MemcacheAsync, PerCaller, exp_client};
 use crate::work::{Data, Work};
@@ -92,12 +92,26 @@ pub fn measure(work: Work, names: &[Name], rounds: usize, time: Duration) -> Res
         for _ in 0..rounds {
             for (name, figures) in &mut runs {
                 figures.push(row.run(*name).await);
+                until_connections_close(&loader).await;
             }
         }
         runs.iter()
             .map(|(name, runs)| (*name, median_by(runs, |run| run.keys_per_second)))
             .collect()
     })
+}
+
+/// Thousands of closing connections would otherwise cost the next client's run.
+async fn until_connections_close(observer: &Client) {
+    eventually("the last run's connections to close", async || {
+        let mut replies = observer.stats("").await.unwrap().into_iter();
+        replies.all(|reply| {
+            reply
+                .result
+                .is_ok_and(|stats| stats["curr_connections"].parse::<u32>().unwrap() < 8)
+        })
+    })
+    .await;
 }
 
 struct Row {

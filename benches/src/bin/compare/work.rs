@@ -53,6 +53,7 @@ pub const CHART_CALLERS: [usize; 4] = [1, 16, 64, 256];
 
 pub fn standard_rows() -> Vec<Work> {
     let mut rows = Vec::from(CHART_CALLERS.map(|callers| Work { callers, ..GETS }));
+    rows.extend([3, 6, 1000].map(|callers| Work { callers, ..GETS }));
     rows.extend([64, 256].map(|callers| Work {
         callers,
         threads: true,
@@ -60,6 +61,12 @@ pub fn standard_rows() -> Vec<Work> {
     }));
     rows.push(Work {
         writes: 100,
+        ..GETS
+    });
+    rows.push(Work {
+        callers: 16,
+        writes: 100,
+        value: 500_000,
         ..GETS
     });
     rows.extend([10, 50].map(|writes| Work {
