@@ -33,6 +33,9 @@ fn main() {
             handover(1_000_000).await;
         }
         println!();
+        if runs("fetch") {
+            fetch_against_get(&servers).await;
+        }
         if runs("frozen") {
             one_server_frozen(&servers).await;
         }
@@ -257,6 +260,28 @@ async fn handover(count: usize) {
         count as u64
     );
     print("drain", started);
+}
+
+async fn fetch_against_get(servers: &Servers) {
+    let cache = client(Client::builder(), servers, "").await;
+    let shares: Vec<_> = keys(2560).chunks(10).map(<[String]>::to_vec).collect();
+    store_all(&cache, &shares.concat(), |key| format!("{key:100}")).await;
+    let get = |cache: Client, key: String| async move {
+        cache.get::<Bytes>(key).await.unwrap().map(|_| 1).unwrap()
+    };
+    let fetch = |cache: Client, key: String| async move {
+        let no_load = || async { Err::<Bytes, _>("every fetch should hit") };
+        cache.fetch(key, HOUR, no_load).await.map(|_| 1).unwrap()
+    };
+    let mut ratios = Vec::new();
+    for _ in 0..5 {
+        let plain = measure(&cache, &shares, get).await.cpu_ns_per_key;
+        ratios.push(measure(&cache, &shares, fetch).await.cpu_ns_per_key / plain);
+    }
+    println!(
+        "A fetch hit costs {:.2} times the CPU of a get.",
+        median_by(&ratios, |ratio| *ratio)
+    );
 }
 
 /// A quarter of the callers use the server that freezes, and keep calling it.
