@@ -95,6 +95,18 @@ impl Error {
         Error::new(kind, format!("{what}: {}", start.escape_ascii()))
     }
 
+    /// An error line from a server.
+    pub(crate) fn answered(line: &[u8]) -> Error {
+        Error::quoting(ErrorKind::Server, "the server answered", line)
+    }
+
+    pub(crate) fn unasked_reply() -> Error {
+        Error::new(
+            ErrorKind::Protocol,
+            "a reply arrived that was not asked for",
+        )
+    }
+
     pub(crate) fn on(mut self, server: &Arc<str>) -> Error {
         if self.0.server.is_none() {
             Arc::make_mut(&mut self.0).server = Some(server.clone());

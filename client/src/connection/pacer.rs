@@ -2,7 +2,7 @@
 //!
 //! Next to the server, system calls are the whole cost, and waiting out one short round trip
 //! turns many small writes into one. Far from it, that wait would add up to a round trip to
-//! every call, so calls are written as they come.
+//! every call, so calls are written as they come, as they are when there are few of them.
 
 use std::time::Duration;
 

@@ -14,7 +14,7 @@ use super::outcome::attend_to;
 use super::pacer::Pacer;
 use super::socket::Socket;
 use super::{Backlog, Ledger, Queue};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::journal;
 use crate::net::{Stream, UNSENT_LIMIT, io_error};
 use crate::wire::{Decoder, Dialect, Encoder, Op, Sent, Step};
@@ -319,10 +319,7 @@ impl Pipeline {
             self.note_life(now);
         }
         if self.cursor.0 == self.in_flight.len() && !self.socket.inbox.unread().is_empty() {
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                "a reply arrived that was not asked for",
-            ));
+            return Err(Error::unasked_reply());
         }
         Ok(())
     }

@@ -89,7 +89,7 @@ impl Session {
     }
 
     pub fn refusal(line: &[u8]) -> Error {
-        Error::quoting(ErrorKind::Server, "the server answered", line).with_effect(Effect::Refused)
+        Error::answered(line).with_effect(Effect::Refused)
     }
 
     /// Says what it means when a connection that has just served a read fails on `command`.
@@ -108,10 +108,7 @@ impl Session {
 
     pub(super) fn into_stream(self) -> Result<Stream> {
         if !self.stream.buffer().is_empty() {
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                "a reply arrived that was not asked for",
-            ));
+            return Err(Error::unasked_reply());
         }
         Ok(self.stream.into_inner())
     }

@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-
 use memshard_ring::{Address, HashTag, Placement, Scheme};
 use tokio::sync::watch;
 use tokio::task::JoinSet;

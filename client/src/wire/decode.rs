@@ -193,7 +193,7 @@ impl Decoder {
         let Some(why) = line.strip_prefix(b"SERVER_ERROR ") else {
             return Err(unexpected(line));
         };
-        let error = Error::quoting(ErrorKind::Server, "the server answered", line);
+        let error = Error::answered(line);
         let is_store = matches!(op.command, Command::Store { .. } | Command::ReadCounter);
         match why {
             b"object too large for cache" if is_store => {
@@ -341,7 +341,7 @@ fn number(digits: &[u8]) -> Option<u64> {
 #[cold]
 fn unexpected(line: &[u8]) -> Error {
     if line.starts_with(b"ERROR") || line.starts_with(b"CLIENT_ERROR") {
-        return Error::quoting(ErrorKind::Server, "the server answered", line);
+        return Error::answered(line);
     }
     Error::new(
         ErrorKind::Protocol,
