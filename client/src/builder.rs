@@ -247,7 +247,7 @@ impl Builder {
             router,
             packing: self.packing,
             errors_as_misses: self.errors_as_misses,
-            flights: Default::default(),
+            loads: Default::default(),
             updating: Default::default(),
         }))
     }

@@ -11,7 +11,7 @@ use crate::key::{Key, check_prefix};
 use crate::layout::Layout;
 use crate::routing::{Router, Step};
 use crate::value::Packing;
-use crate::verbs::{Flights, KeyLocks};
+use crate::verbs::{KeyLocks, RunningLoads};
 
 /// A handle to a fleet of memcached servers. Clones are cheap and share connections.
 ///
@@ -40,7 +40,7 @@ pub(crate) struct Shared {
     pub router: Arc<Router>,
     pub packing: Packing,
     pub errors_as_misses: bool,
-    pub flights: Flights,
+    pub loads: RunningLoads,
     pub updating: KeyLocks,
 }
 

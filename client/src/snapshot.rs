@@ -120,8 +120,8 @@ impl Client {
 
 impl ServerSnapshot {
     fn of(name: &str, server: &Server) -> ServerSnapshot {
-        let (tally, queues) = (&server.ledger.tally, server.queues());
-        let latency = tally.latency.lock().quantiles([0.5, 0.9, 0.99, 1.0]);
+        let (statistics, queues) = (&server.ledger.statistics, server.queues());
+        let latency = statistics.latency.lock().quantiles([0.5, 0.9, 0.99, 1.0]);
         ServerSnapshot {
             server: name.to_owned(),
             address: server.ledger.name.to_string(),
@@ -134,11 +134,11 @@ impl ServerSnapshot {
                 down if down < queues.len() => ServerState::Degraded,
                 _ => ServerState::Down,
             },
-            hits: tally.hits.load(Ordering::Relaxed),
-            misses: tally.misses.load(Ordering::Relaxed),
-            errors: tally.errors.lock().clone(),
+            hits: statistics.hits.load(Ordering::Relaxed),
+            misses: statistics.misses.load(Ordering::Relaxed),
+            errors: statistics.errors.lock().clone(),
             in_flight: queues.iter().map(|queue| queue.in_flight()).sum(),
-            reconnects: tally.reconnects.load(Ordering::Relaxed),
+            reconnects: statistics.reconnects.load(Ordering::Relaxed),
             pending_deletes: server.ledger.journal.len(),
             latency: latency.map(|[p50, p90, p99, max]| Latency { p50, p90, p99, max }),
         }

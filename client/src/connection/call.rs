@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::Ledger;
 use crate::error::{Effect, Error, ErrorKind};
-use crate::journal::Pin;
+use crate::server::pending_deletes::Pin;
 use crate::wire::{Command, Op, Sent};
 
 /// The terms on which a call is sent.

@@ -21,9 +21,9 @@ pub(crate) use pipeline::{End, Event, Pipeline, Unsettled};
 pub(crate) use queue::Queue;
 
 use crate::error::{Error, ErrorKind};
-use crate::journal::Journal;
 use crate::key::Key;
-use crate::tally::Tally;
+use crate::server::pending_deletes::PendingDeletes;
+use crate::server::statistics::Statistics;
 use crate::wire::{Command, Op, Sent};
 
 const MAX_LOST_LEASES: usize = 4096;
@@ -38,8 +38,8 @@ pub(crate) struct Ledger {
     /// With several endpoints, a clean-up on one can be overtaken by a late write on another.
     pub several_endpoints: bool,
     pub timeout: Duration,
-    pub journal: Arc<Journal>,
-    pub tally: Tally,
+    pub journal: Arc<PendingDeletes>,
+    pub statistics: Statistics,
     /// Cloned for each abandoned connection whose writes may still run.
     pub fences: Arc<()>,
     /// The latest reading of this run's CAS counter.
@@ -81,7 +81,7 @@ impl Ledger {
 
     /// For an op whose reply will never come.
     fn note_lost_lease(&self, op: &Op) {
-        if let (Command::Discard(_), _) | (Command::Lease { .. }, Sent::Meta { .. }) =
+        if let (Command::DeleteIf(_), _) | (Command::Lease { .. }, Sent::Meta { .. }) =
             (&op.command, op.sent)
         {
             let mut lost = self.lost_leases.lock();

@@ -17,18 +17,18 @@ pub(super) fn attend_to(op: &mut Op, queue: &Arc<Queue>) {
     if (found.claim.is_none() && !found.stale) || op.sent == Sent::No {
         return;
     }
-    let discard = Command::Discard(found.token);
+    let discard = Command::DeleteIf(found.token);
     // Giving an item back renews its CAS, which would lift a leftover above its floor.
     let may_be_leftover = found.token.cas <= queue.ledger.highest_floor.load(Ordering::Acquire);
     let command = match op.command {
-        Command::Delete => return,
+        Command::GetAndDelete => return,
         // The touch has just prolonged a value that was invalidated.
         Command::Touch { .. } if found.stale => {
             return queue.post(Op::new(op.key.clone(), discard));
         }
         _ if found.claim.is_none() => return,
         _ if found.is_placeholder() || (found.stale && may_be_leftover) => discard,
-        _ if found.stale => Command::Reoffer(found.token),
+        _ if found.stale => Command::InvalidateIf(found.token),
         _ if may_be_leftover => return,
         // Storing the value again is the only way to undo a refresh claim.
         _ => Command::Store {

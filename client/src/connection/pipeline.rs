@@ -15,8 +15,8 @@ use super::pacer::Pacer;
 use super::socket::Socket;
 use super::{Backlog, Ledger, Queue};
 use crate::error::{Error, Result};
-use crate::journal;
 use crate::net::{Stream, UNSENT_LIMIT, io_error};
+use crate::server::pending_deletes as journal;
 use crate::wire::{Decoder, Dialect, Encoder, Op, Sent, Step};
 
 const MAX_OPS_IN_FLIGHT: usize = 8 * 1024;
@@ -265,7 +265,7 @@ impl Pipeline {
         let decoded = self.decode(&backlog.queue, now, &mut complete);
         if complete > 0 {
             let ops_before = self.ops_in_flight;
-            let mut latencies = self.ledger.tally.latency.lock();
+            let mut latencies = self.ledger.statistics.latency.lock();
             latencies.rotate(now);
             for call in self.in_flight.iter().take(complete) {
                 self.ops_in_flight -= call.ops.len();

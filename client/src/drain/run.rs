@@ -220,9 +220,9 @@ impl<'a> Run<'a> {
             groups.entry(server).or_default().push(Op::new(
                 key,
                 if cas == 0 {
-                    Command::Erase
+                    Command::Delete
                 } else {
-                    Command::Discard(token)
+                    Command::DeleteIf(token)
                 },
             ));
         }

@@ -210,8 +210,8 @@ impl<'t> Handover<'t> {
             {
                 if let Some(source) = job.route.sources.get(depth) {
                     let command = match job.op.command {
-                        Command::Delete => Command::Delete,
-                        _ => Command::Erase,
+                        Command::GetAndDelete => Command::GetAndDelete,
+                        _ => Command::Delete,
                     };
                     round.add(source.server, index, job.op.key.clone(), command);
                 }
@@ -278,7 +278,7 @@ impl<'t> Handover<'t> {
                     ..Op::at(index, job.op.key.clone(), job.op.command.clone())
                 });
             } else if let Some(next) = job.route.next.filter(|_| job.clears_other_owners()) {
-                after.add(next, index, job.op.key.clone(), Command::Erase);
+                after.add(next, index, job.op.key.clone(), Command::Delete);
             }
         }
         if !ops.is_empty() {
@@ -294,13 +294,15 @@ impl<'t> Handover<'t> {
                 Ok(_) => true,
             };
             job.op.outcome = Some(match (outcome, &op.command) {
-                (Ok(Reply::Miss | Reply::Found(_)), Command::Delete) if job.found_at_source => {
+                (Ok(Reply::Miss | Reply::Found(_)), Command::GetAndDelete)
+                    if job.found_at_source =>
+                {
                     Ok(Reply::Done)
                 }
                 (outcome, _) => outcome,
             });
             if let Some(next) = job.route.next.filter(|_| wrote) {
-                after.add(next, op.position, op.key, Command::Erase);
+                after.add(next, op.position, op.key, Command::Delete);
             }
         }
         // The write has happened, so these deletes must not be sent back for rerouting.

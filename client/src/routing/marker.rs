@@ -138,7 +138,7 @@ pub(crate) async fn identify(servers: &[Arc<Server>]) -> crate::Result<Aliases> 
     let all: Vec<usize> = (0..servers.len()).collect();
     write_distinct(servers, &key, &all, "", 60).await;
     let sightings = read(servers, &key, all.clone()).await;
-    on_each(servers, all.clone(), &key, || Command::Erase).await;
+    on_each(servers, all.clone(), &key, || Command::Delete).await;
     let Some(silent) = all
         .into_iter()
         .find(|index| !matches!(sightings.get(index), Some(Some(_))))
@@ -187,7 +187,7 @@ async fn read(
 ) -> Sightings {
     let mut sightings = Sightings::new();
     for (index, reply) in on_each(servers, indexes.into_iter().collect(), key, || {
-        Command::Look
+        Command::GetItem
     })
     .await
     {

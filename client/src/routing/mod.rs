@@ -154,10 +154,10 @@ impl Router {
 
     /// Counts an error that a verb found in a reply, and names the key's server in it.
     #[cold]
-    pub fn blame(&self, key: &Key, error: Error) -> Error {
+    pub fn attribute(&self, key: &Key, error: Error) -> Error {
         match self.topology().current.owner(key) {
             Ok(server) => {
-                server.ledger.tally.count_error(error.kind());
+                server.ledger.statistics.count_error(error.kind());
                 error.on(&server.ledger.name)
             }
             Err(_) => error,
@@ -228,27 +228,27 @@ impl Topology {
                 outcome = Ok(Reply::Miss);
             }
             Ok(Reply::Found(found)) if found.ambiguous => {
-                op.command = Command::Look;
+                op.command = Command::GetItem;
                 return None;
             }
             _ => {}
         }
         if let Some(server) = self.current.servers.get(op.owner as usize) {
-            let tally = &server.ledger.tally;
+            let statistics = &server.ledger.statistics;
             match (&outcome, &op.command) {
-                (Err(error), _) => tally.count_error(error.kind()),
+                (Err(error), _) => statistics.count_error(error.kind()),
                 (Ok(Reply::Done), _) => {}
                 _ if op.is_repeat => {}
                 (
                     Ok(reply),
                     Command::Get
-                    | Command::Look
+                    | Command::GetItem
                     | Command::Lease { .. }
                     | Command::Touch {
                         with_value: true, ..
                     },
                 ) => {
-                    tally.count_read(
+                    statistics.count_read(
                         matches!(reply, Reply::Found(found) if !found.is_placeholder()),
                     );
                 }

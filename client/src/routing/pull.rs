@@ -67,15 +67,15 @@ impl<'t> Handover<'t> {
                         exptime: COPY_LEASE,
                     },
                 ),
-                _ => (self.owner, Command::Peek),
+                _ => (self.owner, Command::GetMetadata),
             },
-            Stage::Sweep(token) => (self.owner, Command::Discard(*token)),
+            Stage::Sweep(token) => (self.owner, Command::DeleteIf(*token)),
             Stage::Search(depth) => {
                 let successor = depth
                     .checked_sub(1)
                     .map_or(self.owner, |later| job.route.sources[later].server);
                 round.add(successor, index * 2 + 1, tombstone(key), Command::Get);
-                (job.route.sources[*depth].server, Command::Look)
+                (job.route.sources[*depth].server, Command::GetItem)
             }
             Stage::Copy(found) => {
                 let token = job
@@ -92,7 +92,7 @@ impl<'t> Handover<'t> {
                     },
                 )
             }
-            Stage::Recheck => (self.owner, Command::Look),
+            Stage::Recheck => (self.owner, Command::GetItem),
         };
         round.add(server, index * 2, key.clone(), command);
     }
@@ -140,7 +140,7 @@ impl<'t> Handover<'t> {
                 job.placeholder.iter_mut().for_each(Found::spend_claim);
                 match job.op.command {
                     // These want the item's CAS on its new server.
-                    Command::Look | Command::Peek | Command::Refresh { .. } => {
+                    Command::GetItem | Command::GetMetadata | Command::Refresh { .. } => {
                         job.stage = Stage::Inspect
                     }
                     _ => job.arrive(Reply::Found(*found)),
@@ -202,7 +202,7 @@ impl Job<'_> {
         };
         // Without meta commands neither its lifetime nor its being a placeholder is known.
         let is_described =
-            found.seconds_left.is_some() || matches!(self.op.command, Command::Delete);
+            found.seconds_left.is_some() || matches!(self.op.command, Command::GetAndDelete);
         source.readable
             && is_described
             && found.is_current()

@@ -92,7 +92,7 @@ impl Topology {
     }
 
     fn passes_unaided(&self, op: &mut Op, owner: &Server) -> bool {
-        if let Command::Discard(_) = op.command {
+        if let Command::DeleteIf(_) = op.command {
             return true;
         }
         let is_read = op.command.is_read();

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout_at};
 
-use super::Lanes;
+use super::Endpoints;
 use crate::connection::Pass;
 use crate::error::{Effect, Error, ErrorKind};
-use crate::journal::Standing;
 use crate::key::Key;
+use crate::server::pending_deletes::Standing;
 use crate::wire::{Command, Op, Reply};
 
 const BATCH: usize = 1024;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-impl Lanes {
+impl Endpoints {
     pub(super) async fn keep_clean(self: Arc<Self>) {
         let mut pause = SHORTEST_PAUSE;
         loop {
@@ -103,7 +103,7 @@ impl Lanes {
         let (ops, stamps): (Vec<Op>, Vec<u64>) = keys
             .into_iter()
             .filter_map(|key| match journal.standing(&key) {
-                Standing::Dirty(stamp) => Some((Op::new(key, Command::Erase), stamp)),
+                Standing::Dirty(stamp) => Some((Op::new(key, Command::Delete), stamp)),
                 _ => None,
             })
             .unzip();

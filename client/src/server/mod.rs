@@ -1,8 +1,10 @@
 //! One logical server: its endpoints, their health, and what is known to be stale on it.
 
 mod cleaner;
+mod endpoint;
 mod fence;
-mod link;
+pub mod pending_deletes;
+pub mod statistics;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,7 +19,7 @@ use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::floor::{Floor, Mark};
 use crate::key::Key;
 use crate::net::{Dialer, Network};
-use crate::tally::Tally;
+use crate::server::statistics::Statistics;
 use crate::wire::{Command, Level, Op, Reply};
 
 /// A batch goes out in pieces of at most this, so that other callers get turns in between.
@@ -39,12 +41,12 @@ pub(crate) struct Server {
     pub ledger: Arc<Ledger>,
     pub endpoints: Vec<Endpoint>,
     balancer: Option<Balancer>,
-    lanes: Arc<Lanes>,
+    lanes: Arc<Endpoints>,
     cleaner: AbortHandle,
 }
 
 /// The ways in to a server, one per endpoint.
-struct Lanes {
+struct Endpoints {
     ledger: Arc<Ledger>,
     queues: Vec<Arc<Queue>>,
     picker: Option<Arc<Picker>>,
@@ -76,7 +78,7 @@ impl Server {
             several_endpoints: endpoints.len() > 1,
             timeout: context.network.timeout,
             journal: Arc::default(),
-            tally: Tally::default(),
+            statistics: Statistics::default(),
             fences: Arc::default(),
             highest_floor: AtomicU64::new(0),
             lost_leases: Default::default(),
@@ -85,8 +87,13 @@ impl Server {
         for (index, endpoint) in endpoints.iter().enumerate() {
             let queue = Arc::new(Queue::new(ledger.clone()));
             let dialer = Dialer::new(context.network.clone(), endpoint.address.clone());
-            let seat = picker.clone().map(|picker| (picker, index));
-            let link = link::Link::new(queue.clone(), dialer, endpoint.address.to_string(), seat);
+            let balancer = picker.clone().map(|picker| (picker, index));
+            let link = endpoint::EndpointTask::new(
+                queue.clone(),
+                dialer,
+                endpoint.address.to_string(),
+                balancer,
+            );
             let running = context.tasks.subscribe();
             tokio::spawn(async move {
                 link.run().await;
@@ -94,7 +101,7 @@ impl Server {
             });
             queues.push(queue);
         }
-        let lanes = Arc::new(Lanes {
+        let lanes = Arc::new(Endpoints {
             ledger: ledger.clone(),
             queues,
             picker,
@@ -176,7 +183,7 @@ impl Server {
         let ops = keys.flat_map(|key| {
             [
                 Op::new(key.clone(), Command::ReadCounter),
-                Op::new(key, Command::Peek),
+                Op::new(key, Command::GetMetadata),
             ]
         });
         let mut latest = None;
@@ -246,7 +253,7 @@ impl Drop for Server {
     }
 }
 
-impl Lanes {
+impl Endpoints {
     /// Runs `ops` after deleting their dirty keys, moving on to another endpoint where it is safe.
     async fn call(&self, mut ops: Vec<Op>, pass: Pass) -> Vec<Op> {
         for endpoints_left in (0..self.queues.len()).rev() {

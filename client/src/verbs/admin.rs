@@ -64,7 +64,7 @@ impl Client {
     /// Empties every server: all keys, whatever their prefix or application. During a handover
     /// that includes the servers that are leaving or about to join.
     pub async fn flush(&self) -> Vec<ServerReply<()>> {
-        self.shared.flights.detach_all();
+        self.shared.loads.detach_all();
         let topology = self.shared.router.topology();
         let servers = topology.all_servers();
         if topology.history.window_servers().next().is_some() {

@@ -41,7 +41,7 @@ impl Client {
             if self.store(key, add.clone(), pass).await? {
                 return Ok(true);
             }
-            let Some(found) = self.find(key, Command::Peek, pass).await? else {
+            let Some(found) = self.find(key, Command::GetMetadata, pass).await? else {
                 continue;
             };
             if found.is_current() {
@@ -119,7 +119,7 @@ impl Client {
         let _turn = self.shared.updating.lock(&key).await;
         for attempt in 0..UPDATE_ATTEMPTS {
             let pass = self.pass();
-            let found = self.find(&key, Command::Look, pass).await?;
+            let found = self.find(&key, Command::GetItem, pass).await?;
             let current = found.as_ref().filter(|found| found.is_current());
             let value = change(
                 current
@@ -166,7 +166,7 @@ impl Client {
                 ErrorKind::Unsupported,
                 "bytes cannot be added to a compressed value",
             );
-            return Err(self.shared.router.blame(&key, error));
+            return Err(self.shared.router.attribute(&key, error));
         }
         let added = bytes.len();
         if !self
@@ -191,7 +191,7 @@ impl Client {
             let discarded = self
                 .shared
                 .router
-                .run_one(key, Command::Discard(after.token), pass)
+                .run_one(key, Command::DeleteIf(after.token), pass)
                 .await;
             return Ok(!matches!(discarded, Ok(Reply::Done)));
         }
@@ -251,7 +251,7 @@ impl Client {
                 Reply::NotNumeric => {}
                 _ => return Ok(None),
             }
-            let found = self.find(key, Command::Look, pass).await?;
+            let found = self.find(key, Command::GetItem, pass).await?;
             let Some(found) = found.filter(Found::is_current) else {
                 return Ok(None);
             };
@@ -270,7 +270,7 @@ impl Client {
 
     async fn find_current(&self, key: &Key, pass: Pass) -> Result<Option<Found>> {
         Ok(self
-            .find(key, Command::Peek, pass)
+            .find(key, Command::GetMetadata, pass)
             .await?
             .filter(Found::is_current))
     }
@@ -279,6 +279,6 @@ impl Client {
         let error = Error::new(ErrorKind::Contended, "other writers kept changing the key");
         self.shared
             .router
-            .blame(key, error.with_effect(Effect::Refused))
+            .attribute(key, error.with_effect(Effect::Refused))
     }
 }

@@ -182,7 +182,7 @@ impl Client {
         F: Future<Output = Result<T, E>>,
     {
         let mut loading = Loading::new(self, freshness, vec![Ok(key.clone())], false);
-        loading.hear(0, &key, &freshness.lease_command(), outcome);
+        loading.handle_outcome(0, &key, &freshness.lease_command(), outcome);
         if !loading.next_loads().await.is_empty() {
             let value = match loader().await {
                 Ok(value) => Some(value),

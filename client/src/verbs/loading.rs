@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Freshness;
-use super::flights::{Arrival, Lead};
+use super::running_loads::{Arrival, Loader};
 use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::key::Key;
@@ -45,7 +45,7 @@ enum State<'a> {
 /// The fields drop in this order, so a lease is given back before its waiters wake.
 struct Load<'a> {
     permit: Permit,
-    lead: Lead<'a>,
+    loader: Loader<'a>,
 }
 
 enum Permit {
@@ -104,8 +104,10 @@ impl<'a> Loading<'a> {
                 ops.iter().for_each(|op| {
                     self.slots[op.position].state = State::Done(Err(Error::closed()))
                 });
-                let hear = |op: &Op, outcome| self.hear(op.position, &op.key, &op.command, outcome);
-                client.shared.router.run(ops, client.pass(), hear).await;
+                let handle = |op: &Op, outcome| {
+                    self.handle_outcome(op.position, &op.key, &op.command, outcome)
+                };
+                client.shared.router.run(ops, client.pass(), handle).await;
             } else if !loads.is_empty() || !self.wait().await {
                 return loads;
             }
@@ -113,24 +115,30 @@ impl<'a> Loading<'a> {
     }
 
     /// Acts on the server's answer to `asked`.
-    pub fn hear(&mut self, position: usize, key: &Key, asked: &Command, outcome: Outcome) {
-        let flights = &self.client.shared.flights;
+    pub fn handle_outcome(
+        &mut self,
+        position: usize,
+        key: &Key,
+        asked: &Command,
+        outcome: Outcome,
+    ) {
+        let loads = &self.client.shared.loads;
         let is_lease = matches!(asked, Command::Lease { .. });
-        let load = |permit, lead| State::Load(Box::new(Load { permit, lead }));
+        let load = |permit, loader| State::Load(Box::new(Load { permit, loader }));
         self.slots[position].state = match outcome {
             Ok(Reply::Found(found)) if found.claim.is_some() => {
-                let lead = flights.lead(key, Some(found.token));
-                load(Permit::Lease(found), lead)
+                let loader = loads.restart(key, Some(found.token));
+                load(Permit::Lease(found), loader)
             }
             Ok(Reply::Found(found)) if found.is_placeholder() => {
                 let is_overdue = self.is_overdue(position, Some(found.token));
-                match flights.join(key, found.token) {
+                match loads.join(key, found.token) {
                     Some(arrival) if !is_overdue => State::Join(arrival),
                     None if !is_overdue && !self.client.shared.router.take_lost_lease(key) => {
                         State::Poll
                     }
                     // Its holder has hung or never heard of it, or something made it permanent.
-                    _ => State::Ask(Command::Discard(found.token)),
+                    _ => State::Ask(Command::DeleteIf(found.token)),
                 }
             }
             Ok(Reply::Found(found)) => {
@@ -147,10 +155,10 @@ impl<'a> Loading<'a> {
                 } else {
                     Permit::None
                 };
-                match flights.lead_or_join(key) {
-                    Ok(lead) => load(permit, lead),
+                match loads.start_or_join(key) {
+                    Ok(loader) => load(permit, loader),
                     Err(_) if self.is_overdue(position, None) => {
-                        load(permit, flights.lead(key, None))
+                        load(permit, loads.restart(key, None))
                     }
                     Err(arrival) => State::Join(arrival),
                 }
@@ -220,8 +228,8 @@ impl<'a> Loading<'a> {
             };
             let command = match (&load.permit, &value) {
                 (Permit::Lease(lease), Some(raw)) => Some(store(Mode::Fill(lease.token), raw)),
-                (Permit::Lease(lease), None) => Some(Command::Discard(lease.token)),
-                (Permit::IfAbsent, Some(raw)) if load.lead.is_attached() => {
+                (Permit::Lease(lease), None) => Some(Command::DeleteIf(lease.token)),
+                (Permit::IfAbsent, Some(raw)) if load.loader.is_attached() => {
                     Some(store(Mode::Add, raw))
                 }
                 _ => None,
@@ -232,13 +240,13 @@ impl<'a> Loading<'a> {
         let router = &self.client.shared.router;
         let mut overtaken = Vec::new();
         let note = |op: &Op, outcome: Outcome| {
-            let Load { permit, lead } = &mut *landing[op.position].0;
+            let Load { permit, loader } = &mut *landing[op.position].0;
             match (permit, outcome) {
                 (_, Err(error)) => tracing::debug!(%error, "a loaded value was not stored"),
                 (Permit::Lease(lease), Ok(Reply::Done)) => lease.spend_claim(),
                 // A delete may have slipped in between the check above and the store.
-                (_, Ok(Reply::Done)) if !lead.is_attached() => {
-                    overtaken.push(Op::new(op.key.clone(), Command::Erase))
+                (_, Ok(Reply::Done)) if !loader.is_attached() => {
+                    overtaken.push(Op::new(op.key.clone(), Command::Delete))
                 }
                 _ => {}
             }
@@ -246,9 +254,9 @@ impl<'a> Loading<'a> {
         router.run(ops, router.pass(), note).await;
         router.run(overtaken, router.pass(), |_, _| ()).await;
         for (load, value) in landing {
-            let Load { permit, lead } = *load;
+            let Load { permit, loader } = *load;
             drop(permit);
-            lead.land(value);
+            loader.finish(value);
         }
     }
 

@@ -3,17 +3,17 @@
 mod admin;
 mod conditional;
 mod fetch;
-mod flights;
 mod key_locks;
 mod loading;
 mod read;
+mod running_loads;
 mod write;
 
 pub use admin::ServerReply;
 pub use fetch::{FetchError, Freshness};
-pub(crate) use flights::Flights;
 pub(crate) use key_locks::KeyLocks;
 pub use read::{Cas, Item};
+pub(crate) use running_loads::RunningLoads;
 
 use crate::client::Client;
 use crate::connection::Pass;
@@ -33,7 +33,7 @@ impl Client {
     /// by a later `fetch`.
     #[inline]
     async fn write(&self, key: Key, command: Command, pass: Pass) -> Outcome {
-        self.shared.flights.detach(&key);
+        self.shared.loads.detach(&key);
         self.shared.router.run_one(key, command, pass).await
     }
 
@@ -68,7 +68,7 @@ impl Client {
     #[inline]
     fn decode<T: Decode>(&self, key: &Key, stored: Raw) -> Result<T> {
         let decoded = self.shared.packing.unpack(stored).and_then(value::decode);
-        decoded.map_err(|error| self.shared.router.blame(key, error))
+        decoded.map_err(|error| self.shared.router.attribute(key, error))
     }
 
     /// Runs a batch, and answers in its order.
@@ -83,7 +83,7 @@ impl Client {
             results[position] = Some(Err(error));
         }
         for op in batch.ops.iter().filter(|op| !op.command.is_read()) {
-            self.shared.flights.detach(&op.key);
+            self.shared.loads.detach(&op.key);
         }
         let answer = |op: &Op, outcome| results[op.position] = Some(interpret(&op.key, outcome));
         self.shared.router.run(batch.ops, self.pass(), answer).await;

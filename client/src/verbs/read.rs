@@ -89,8 +89,11 @@ impl Client {
     /// Reads a value with its CAS token and remaining lifetime.
     pub async fn get_item<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<Item<T>>> {
         let key = self.key(key)?;
-        let found = self.find(&key, Command::Look, self.pass()).await;
-        let Some(found) = self.forgive(found)?.filter(|found| found.is_current()) else {
+        let found = self.find(&key, Command::GetItem, self.pass()).await;
+        let Some(found) = self
+            .error_as_miss(found)?
+            .filter(|found| found.is_current())
+        else {
             return Ok(None);
         };
         let (cas, ttl) = (Cas(found.token), found.ttl());
@@ -109,7 +112,7 @@ impl Client {
     ) -> Result<Option<T>> {
         let key = self.key(key)?;
         let touched = self.touch_current(&key, ttl, true).await;
-        self.forgive(touched)?
+        self.error_as_miss(touched)?
             .map(|raw| self.decode(&key, raw))
             .transpose()
     }
@@ -167,11 +170,11 @@ impl Client {
                 self.decode(key, found.raw).map(Some)
             }
             Ok(_) => Ok(None),
-            Err(error) => self.forgive(Err(error)),
+            Err(error) => self.error_as_miss(Err(error)),
         }
     }
 
-    fn forgive<T>(&self, result: Result<Option<T>>) -> Result<Option<T>> {
+    fn error_as_miss<T>(&self, result: Result<Option<T>>) -> Result<Option<T>> {
         match result {
             Err(error) if self.shared.errors_as_misses && error.kind().is_outage() => {
                 tracing::debug!(%error, "a failed read counts as a miss");

@@ -84,7 +84,7 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
-        self.write(self.key(key)?, Command::Delete, self.pass())
+        self.write(self.key(key)?, Command::GetAndDelete, self.pass())
             .await
             .map(existed)
     }
@@ -96,7 +96,7 @@ impl Client {
     ) -> impl Future<Output = Vec<Result<bool>>> + Send {
         let batch: Batch = keys
             .into_iter()
-            .map(|key| Ok((self.key(key)?, Command::Delete)))
+            .map(|key| Ok((self.key(key)?, Command::GetAndDelete)))
             .collect();
         self.run_batch(batch, deleted)
     }

@@ -50,14 +50,14 @@ pub(crate) enum Command {
     /// The value and flags, on a line shared with other gets.
     Get,
     /// The value and all that the server knows of it.
-    Look,
-    /// `Look` without the value.
-    Peek,
-    /// `Look`, leaving a placeholder on a miss.
+    GetItem,
+    /// `GetItem` without the value.
+    GetMetadata,
+    /// `GetItem`, leaving a placeholder on a miss.
     Lease {
         exptime: u32,
     },
-    /// `Look`, claiming the reload if fewer seconds than this remain.
+    /// `GetItem`, claiming the reload if fewer seconds than this remain.
     Refresh {
         within: u32,
     },
@@ -76,17 +76,17 @@ pub(crate) enum Command {
         down: bool,
     },
     /// Deletes, and reports what was there.
-    Delete,
+    GetAndDelete,
     /// Deletes.
-    Erase,
+    Delete,
     /// Deletes one version of an item.
-    Discard(Token),
+    DeleteIf(Token),
     /// Marks the item stale.
     Invalidate {
         exptime: u32,
     },
     /// Offers a stale item's reload to the next reader again.
-    Reoffer(Token),
+    InvalidateIf(Token),
     /// Reads the server's CAS counter by storing an item that has already expired.
     ReadCounter,
 }
@@ -96,7 +96,10 @@ impl Command {
     #[inline]
     pub fn is_read(&self) -> bool {
         use Command::*;
-        matches!(self, Get | Look | Peek | Lease { .. } | Refresh { .. })
+        matches!(
+            self,
+            Get | GetItem | GetMetadata | Lease { .. } | Refresh { .. }
+        )
     }
 
     /// Has the same result whatever the server held.
@@ -105,8 +108,8 @@ impl Command {
         use Command::*;
         matches!(
             self,
-            Delete
-                | Erase
+            GetAndDelete
+                | Delete
                 | Store {
                     mode: Mode::Set,
                     ..
@@ -134,8 +137,8 @@ impl Command {
                 mode: Mode::Cas(token) | Mode::Fill(token),
                 ..
             }
-            | Command::Discard(token)
-            | Command::Reoffer(token) => Some(*token),
+            | Command::DeleteIf(token)
+            | Command::InvalidateIf(token) => Some(*token),
             _ => None,
         }
     }

@@ -161,7 +161,7 @@ impl Decoder {
     fn complete(&mut self, op: &Op, reply: Reply) -> Result<Option<Outcome>> {
         let is_meta = matches!(op.sent, Sent::Meta { .. });
         let has_two_halves = match op.command {
-            Command::Delete => is_meta,
+            Command::GetAndDelete => is_meta,
             _ => op.sent == Sent::EndsLine && matches!(reply, Reply::Found(_)),
         };
         let reply = match (self.half.take(), reply) {
@@ -245,7 +245,7 @@ impl ItemHeader {
             || self.has_value
                 == matches!(
                     command,
-                    Command::Look
+                    Command::GetItem
                         | Command::Lease { .. }
                         | Command::Refresh { .. }
                         | Command::Touch {
@@ -274,7 +274,9 @@ fn classic_header(line: &[u8], command: &Command) -> Option<Header> {
         (Command::Store { .. }, b"NOT_STORED" | b"EXISTS") if !command.is_blind() => Reply::Refused,
         (Command::Store { .. }, b"NOT_FOUND") if command.token().is_none() => return None,
         (_, b"NOT_FOUND") => Reply::Miss,
-        (Command::Delete | Command::Erase | Command::Invalidate { .. }, b"DELETED") => Reply::Done,
+        (Command::GetAndDelete | Command::Delete | Command::Invalidate { .. }, b"DELETED") => {
+            Reply::Done
+        }
         (
             Command::Count { .. },
             b"CLIENT_ERROR cannot increment or decrement non-numeric value",

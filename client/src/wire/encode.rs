@@ -115,7 +115,7 @@ impl Encoder {
             _ => {}
         }
         match command {
-            Command::Discard(_) | Command::Reoffer(_) | Command::ReadCounter
+            Command::DeleteIf(_) | Command::InvalidateIf(_) | Command::ReadCounter
                 if !self.dialect.leases =>
             {
                 unsupported("the server has no meta commands, or has CAS disabled")
@@ -130,8 +130,8 @@ impl Encoder {
         let opaque = self.opaque;
         match op.command {
             Command::Get | Command::Store { .. } | Command::Count { .. } => return None,
-            Command::Look => out.put(b"mg ").put(key).put(b" v f c t"),
-            Command::Peek => out.put(b"mg ").put(key).put(b" s f c t"),
+            Command::GetItem => out.put(b"mg ").put(key).put(b" v f c t"),
+            Command::GetMetadata => out.put(b"mg ").put(key).put(b" s f c t"),
             Command::Lease { exptime } => out
                 .put(b"mg ")
                 .put(key)
@@ -147,16 +147,16 @@ impl Encoder {
                     .put(if with_value { b" v" } else { b" s" });
                 out.number(b" f c t T", exptime)
             }
-            Command::Delete => out
+            Command::GetAndDelete => out
                 .put(b"mg ")
                 .put(key)
                 .number(b" s c O", opaque)
                 .put(b"\r\nmd ")
                 .put(key),
-            Command::Erase => out.put(b"md ").put(key),
-            Command::Discard(token) => out.put(b"md ").put(key).number(b" C", token.cas),
+            Command::Delete => out.put(b"md ").put(key),
+            Command::DeleteIf(token) => out.put(b"md ").put(key).number(b" C", token.cas),
             Command::Invalidate { exptime } => out.put(b"md ").put(key).number(b" I T", exptime),
-            Command::Reoffer(token) => out.put(b"md ").put(key).number(b" I C", token.cas),
+            Command::InvalidateIf(token) => out.put(b"md ").put(key).number(b" I C", token.cas),
             Command::ReadCounter => out.put(b"ms ").put(key).number(b" 0 c T", EXPIRED),
         };
         out.number(b" O", opaque).put(b"\r\n");

@@ -88,7 +88,7 @@ fn mixed_ops() -> Vec<Op> {
         op("c", Command::Get),
         op("d", set("v")),
         op("e", Command::Lease { exptime: 9 }),
-        op("f", Command::Delete),
+        op("f", Command::GetAndDelete),
         op(
             "g",
             Command::Count {
@@ -177,7 +177,7 @@ fn replies_decode_alike_however_they_are_split() {
 /// Before 1.6.18 a miss does not echo the opaque, and lines may end in a space.
 #[test]
 fn replies_of_older_servers_decode() {
-    let mut ops = [op("a", Command::Look), op("b", Command::Erase)];
+    let mut ops = [op("a", Command::GetItem), op("b", Command::Delete)];
     assert_eq!(
         decode(&mut ops, b"EN\r\nHD O1 \r\n", 99).unwrap().0,
         ["miss", "done"]
@@ -196,8 +196,8 @@ fn a_reply_that_does_not_fit_its_request_is_fatal() {
         (Command::Get, b"VALUE k 0 4294967296\r\n"),
         (Command::Get, b"STORED\r\n"),
         (Command::Get, &[b'x'; 2000]),
-        (Command::Look, b"VA 1 O9\r\nx\r\n"),
-        (Command::Look, b"HD O0\r\n"),
+        (Command::GetItem, b"VA 1 O9\r\nx\r\n"),
+        (Command::GetItem, b"HD O0\r\n"),
         (set("v"), b"NOT_STORED\r\n"),
         (
             set("v"),

@@ -13,7 +13,7 @@ use crate::error::ErrorKind;
 const PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Statistics {
     pub hits: AtomicU64,
     pub misses: AtomicU64,
     pub reconnects: AtomicU64,
@@ -21,7 +21,7 @@ pub(crate) struct Tally {
     pub latency: Mutex<Latencies>,
 }
 
-impl Tally {
+impl Statistics {
     #[inline]
     pub fn count_read(&self, hit: bool) {
         if hit { &self.hits } else { &self.misses }.fetch_add(1, Ordering::Relaxed);

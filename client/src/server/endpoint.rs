@@ -18,7 +18,7 @@ use crate::net::{Boot, Dialer, Opened};
 /// Connections in a row that may end without answering a call before the endpoint is down.
 const MAX_FRUITLESS: u32 = 4;
 
-pub(super) struct Link {
+pub(super) struct EndpointTask {
     backlog: Backlog,
     dialer: Dialer,
     health: Health,
@@ -27,20 +27,20 @@ pub(super) struct Link {
     connected_before: bool,
 }
 
-impl Link {
+impl EndpointTask {
     pub fn new(
         queue: Arc<Queue>,
         dialer: Dialer,
         address: String,
-        seat: Option<(Arc<Picker>, usize)>,
-    ) -> Link {
-        Link {
+        balancer: Option<(Arc<Picker>, usize)>,
+    ) -> EndpointTask {
+        EndpointTask {
             backlog: Backlog::new(queue.clone()),
             dialer,
             health: Health {
                 queue,
                 address,
-                seat,
+                balancer,
                 down_since: None,
             },
             fence: None,
@@ -150,7 +150,7 @@ impl Link {
         let ledger = self.backlog.queue.ledger.clone();
         let is_first = !std::mem::replace(&mut self.connected_before, true);
         if !is_first {
-            ledger.tally.reconnects.fetch_add(1, Ordering::Relaxed);
+            ledger.statistics.reconnects.fetch_add(1, Ordering::Relaxed);
         }
         if let Some(boot) = opened.boot.filter(|_| !ledger.several_endpoints)
             && self
@@ -203,7 +203,7 @@ struct Health {
     queue: Arc<Queue>,
     address: String,
     /// This endpoint's place in its server's balancer.
-    seat: Option<(Arc<Picker>, usize)>,
+    balancer: Option<(Arc<Picker>, usize)>,
     down_since: Option<Instant>,
 }
 
@@ -219,7 +219,7 @@ impl Health {
         self.queue.refuse(Some(refusal.on(&self.queue.ledger.name)));
         if self.down_since.is_none() {
             self.down_since = Some(Instant::now());
-            self.seat
+            self.balancer
                 .iter()
                 .for_each(|(picker, index)| picker.set_down(*index, true));
             tracing::warn!(
@@ -233,7 +233,7 @@ impl Health {
     fn mark_up(&mut self) {
         if let Some(since) = self.down_since.take() {
             self.queue.refuse(None);
-            self.seat
+            self.balancer
                 .iter()
                 .for_each(|(picker, index)| picker.set_down(*index, false));
             tracing::info!(server = self.address, outage = ?since.elapsed(), "server is up");

@@ -15,28 +15,28 @@ use crate::wire::Token;
 pub(super) type Arrival = watch::Receiver<Option<Raw>>;
 
 #[derive(Default)]
-pub(crate) struct Flights {
-    running: Mutex<HashMap<Key, Flight>>,
+pub(crate) struct RunningLoads {
+    running: Mutex<HashMap<Key, RunningLoad>>,
     /// Lets writes skip the lock.
     len: AtomicUsize,
 }
 
-struct Flight {
+struct RunningLoad {
     /// The lease that it will fill. A write by any process leads to another one.
     token: Option<Token>,
     arrival: Arrival,
 }
 
 /// Held by the caller that runs a load.
-pub(super) struct Lead<'a> {
-    flights: &'a Flights,
+pub(super) struct Loader<'a> {
+    loads: &'a RunningLoads,
     key: Key,
     sender: watch::Sender<Option<Raw>>,
 }
 
-impl Flights {
+impl RunningLoads {
     /// Starts a flight, in the place of any other for this key.
-    pub(super) fn lead(&self, key: &Key, token: Option<Token>) -> Lead<'_> {
+    pub(super) fn restart(&self, key: &Key, token: Option<Token>) -> Loader<'_> {
         self.start(&mut self.running.lock(), key, token)
     }
 
@@ -44,30 +44,30 @@ impl Flights {
         let running = self.running.lock();
         running
             .get(key)
-            .filter(|flight| flight.token == Some(token))
-            .map(|flight| flight.arrival.clone())
+            .filter(|load| load.token == Some(token))
+            .map(|load| load.arrival.clone())
     }
 
     /// For a caller that could get no lease.
-    pub(super) fn lead_or_join(&self, key: &Key) -> Result<Lead<'_>, Arrival> {
+    pub(super) fn start_or_join(&self, key: &Key) -> Result<Loader<'_>, Arrival> {
         let mut running = self.running.lock();
         match running.get(key) {
-            Some(flight) => Err(flight.arrival.clone()),
+            Some(load) => Err(load.arrival.clone()),
             None => Ok(self.start(&mut running, key, None)),
         }
     }
 
     fn start(
         &self,
-        running: &mut HashMap<Key, Flight>,
+        running: &mut HashMap<Key, RunningLoad>,
         key: &Key,
         token: Option<Token>,
-    ) -> Lead<'_> {
+    ) -> Loader<'_> {
         let (sender, arrival) = watch::channel(None);
-        running.insert(key.clone(), Flight { token, arrival });
+        running.insert(key.clone(), RunningLoad { token, arrival });
         self.len.store(running.len(), Ordering::SeqCst);
-        Lead {
-            flights: self,
+        Loader {
+            loads: self,
             key: key.clone(),
             sender,
         }
@@ -85,7 +85,7 @@ impl Flights {
         self.edit(HashMap::clear);
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut HashMap<Key, Flight>)) {
+    fn edit(&self, edit: impl FnOnce(&mut HashMap<Key, RunningLoad>)) {
         let mut running = self.running.lock();
         edit(&mut running);
         if running.is_empty() {
@@ -95,26 +95,26 @@ impl Flights {
     }
 }
 
-impl Lead<'_> {
+impl Loader<'_> {
     /// False once this client has written to the key.
     pub fn is_attached(&self) -> bool {
-        self.is_in(&self.flights.running.lock())
+        self.is_in(&self.loads.running.lock())
     }
 
-    fn is_in(&self, running: &HashMap<Key, Flight>) -> bool {
+    fn is_in(&self, running: &HashMap<Key, RunningLoad>) -> bool {
         running
             .get(&self.key)
-            .is_some_and(|flight| flight.arrival.same_channel(&self.sender.subscribe()))
+            .is_some_and(|load| load.arrival.same_channel(&self.sender.subscribe()))
     }
 
-    pub fn land(self, value: Option<Raw>) {
+    pub fn finish(self, value: Option<Raw>) {
         self.sender.send_replace(value);
     }
 }
 
-impl Drop for Lead<'_> {
+impl Drop for Loader<'_> {
     fn drop(&mut self) {
-        self.flights.edit(|running| {
+        self.loads.edit(|running| {
             if self.is_in(running) {
                 running.remove(&self.key);
             }

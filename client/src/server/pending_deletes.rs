@@ -16,7 +16,7 @@ const CAPACITY: usize = 20_000;
 const FILTER_BITS: usize = 1 << 23;
 
 #[derive(Default)]
-pub(crate) struct Journal {
+pub(crate) struct PendingDeletes {
     state: Mutex<State>,
     len: AtomicUsize,
     overflowed: AtomicBool,
@@ -46,13 +46,13 @@ struct Overflow {
 
 pub(crate) enum Standing {
     Clean,
-    /// Needs deleting. The number is to be passed to [`Journal::cleaned`].
+    /// Needs deleting. The number is to be passed to [`PendingDeletes::cleaned`].
     Dirty(u64),
     /// A write may still arrive, so deleting would settle nothing.
     Pinned,
 }
 
-impl Journal {
+impl PendingDeletes {
     #[inline]
     pub fn len(&self) -> usize {
         self.len.load(Ordering::Acquire)
@@ -169,7 +169,7 @@ fn filter_bits(key: &Key) -> impl Iterator<Item = (usize, u64)> {
 
 /// Stands for a write that was given up on and may yet reach the server.
 pub(crate) struct Pin {
-    journal: Arc<Journal>,
+    journal: Arc<PendingDeletes>,
     key: Key,
 }
 
