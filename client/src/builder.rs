@@ -11,13 +11,16 @@ use memshard_ring::{HashTag, Scheme};
 use crate::client::{Client, Shared};
 use crate::discovery::{self, Discovery};
 use crate::error::{Error, ErrorKind, Result};
+use crate::fleet::{Fleet, Options, build_placement};
+use crate::key::is_one_word;
 use crate::layout::Layout;
 use crate::net::{Credentials, Network};
-use crate::routing::{Router, Step, build_placement};
-use crate::server::Context;
+use crate::routing::Router;
 use crate::value::Packing;
 
 const LONGEST: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+const DEFAULT_WINDOW: Duration = Duration::from_secs(600);
+const LONGEST_FLEET_NAME: usize = 200;
 
 /// The options of a [`Client`], from [`Client::builder`].
 ///
@@ -43,6 +46,9 @@ pub struct Builder {
     hash_tag: Option<HashTag>,
     source_ip: Option<IpAddr>,
     errors_as_misses: bool,
+    fleet: String,
+    shared: Option<bool>,
+    passive: bool,
     handover: Option<Duration>,
     previous: Option<Layout>,
     next: Option<Layout>,
@@ -60,6 +66,9 @@ impl Default for Builder {
             hash_tag: None,
             source_ip: None,
             errors_as_misses: false,
+            fleet: "default".into(),
+            shared: None,
+            passive: false,
             handover: None,
             previous: None,
             next: None,
@@ -98,26 +107,50 @@ impl Builder {
         self
     }
 
-    /// Keeps the hits of keys that move when the servers change, by reading their old server for
-    /// `window` afterwards.
+    /// Only clients with the same name agree on their servers. Give one to each application that
+    /// shares servers, but not keys, with another. It is at most 200 bytes, without a space.
+    pub fn fleet(mut self, name: impl Into<String>) -> Builder {
+        self.fleet = name.into();
+        self
+    }
+
+    /// Whether programs other than memshard use the same keys.
     ///
-    /// Every process that writes these keys must take part: see [`Client::prepare`]. While a key
-    /// is being moved, clients in other languages may read it as an empty value.
+    /// If they do not, the fleet is *owned*: its processes change servers together, keep their
+    /// hits, and use the upper 16 bits of each item's flags to do so. In a *shared* fleet each key
+    /// stays where this client's list puts it, with exactly the flags given.
+    ///
+    /// By default a fleet is owned on [`Scheme::Ring`], and shared on every other scheme or if a
+    /// server lacks meta commands or CAS. Give every process the same setting.
+    pub fn shared(mut self, shared: bool) -> Builder {
+        self.shared = Some(shared);
+        self
+    }
+
+    /// Has the client follow the layout in force without ever starting or holding up a change, as
+    /// a script or a tool should. A call fails if it needs a server that the client does not list.
+    pub fn passive(mut self, passive: bool) -> Builder {
+        self.passive = passive;
+        self
+    }
+
+    /// For how long after a change a key that moved is looked for on its old server. The default
+    /// is ten minutes, and zero changes servers without copying. It makes the fleet
+    /// [owned](Self::shared).
     pub fn handover(mut self, window: Duration) -> Builder {
         self.handover = Some(window.min(LONGEST));
         self
     }
 
-    /// Starts as if [`Client::prepare`] had been called: the first step of a change by
-    /// redeploying. Needs [`handover`](Self::handover).
+    /// Starts as if [`Client::prepare`] had been called: this process will not object to `servers`.
     pub fn next(mut self, servers: impl Into<Layout>) -> Builder {
         self.next = Some(servers.into());
         self
     }
 
-    /// Starts as if it had just changed from these servers: the second step of a change by
-    /// redeploying. With [`handover`](Self::handover) it keeps the hits of the keys that moved;
-    /// without, it only ignores their leftovers. Remove it once the change is over.
+    /// Names servers that this process may still read, so that a deploy which removes or replaces
+    /// some keeps their keys. If the servers hold no roster, this is taken for the list in force.
+    /// In a shared fleet it says which keys have just moved, so that their leftovers are ignored.
     pub fn previous(mut self, servers: impl Into<Layout>) -> Builder {
         self.previous = Some(servers.into());
         self
@@ -175,8 +208,11 @@ impl Builder {
         self
     }
 
-    /// Builds the client. It connects in the background, so a server that is down is no error
-    /// here, and joins when it is up.
+    /// Builds the client. A server that is down is no error here, and joins when it is up.
+    ///
+    /// In an owned fleet it first reads the roster, for under a second at most. If the fleet uses a
+    /// server that `servers` lacks, or with [`previous`](Self::previous), it then waits as
+    /// [`Client::set_servers`] does.
     pub fn connect(
         self,
         servers: impl Into<Layout>,
@@ -186,9 +222,6 @@ impl Builder {
     }
 
     /// Builds a client that follows the servers that `source` finds. The first list must be good.
-    ///
-    /// Later changes are guarded against leftovers but get no handover, because a process that
-    /// starts inside the window would not know the previous list.
     pub async fn discover(self, mut source: impl Discovery) -> Result<Client> {
         let builder = self.checked().await?;
         let list = source.servers(&builder.network).await;
@@ -197,7 +230,8 @@ impl Builder {
         })?;
         let damping = builder.damping;
         let client = builder.start(Layout::from(&list)).await?;
-        discovery::follow(source, list, damping, &client.shared.router);
+        let following = discovery::follow(source, list, damping, &client.shared.router);
+        *client.shared.discovery.lock() = Some(following);
         Ok(client)
     }
 
@@ -206,8 +240,17 @@ impl Builder {
         if self.network.timeout < Duration::from_millis(1) {
             return Err(Error::config("the timeout must be at least a millisecond"));
         }
-        if self.handover.is_some_and(|window| window.is_zero()) {
-            return Err(Error::config("the handover window must not be zero"));
+        if self.handover.is_some() && self.shared == Some(true) {
+            return Err(Error::config(
+                "a shared fleet has no handover, because the other programs would not take part",
+            ));
+        }
+        if !(1..=LONGEST_FLEET_NAME).contains(&self.fleet.len())
+            || !is_one_word(self.fleet.as_bytes())
+        {
+            return Err(Error::config(format_args!(
+                "a fleet's name is 1 to {LONGEST_FLEET_NAME} bytes without a space, CR, LF or NUL"
+            )));
         }
         self.network
             .credentials
@@ -221,30 +264,34 @@ impl Builder {
         Ok(self)
     }
 
-    async fn start(self, mut layout: Layout) -> Result<Client> {
+    async fn start(self, layout: Layout) -> Result<Client> {
+        let wanted = build_placement(layout, &self.scheme, self.hash_tag).await?;
         // The other lists take this one's scheme unless they name their own.
-        let scheme = layout.scheme.get_or_insert(self.scheme).clone();
-        let (first, then) = match self.previous {
-            Some(previous) => (previous, Some(layout)),
-            None => (layout, None),
-        };
-        let placement = build_placement(first, &scheme, self.hash_tag).await?;
-        let context = Context {
-            network: Arc::new(self.network),
+        let mut others = [None, None];
+        for (placement, layout) in others.iter_mut().zip([self.previous, self.next]) {
+            if let Some(layout) = layout {
+                *placement = Some(build_placement(layout, wanted.scheme(), self.hash_tag).await?);
+            }
+        }
+        let [previous, next] = others;
+        let by_scheme = (!matches!(wanted.scheme(), Scheme::Ring)).then_some(true);
+        let fleet = Fleet::start(Options {
+            name: self.fleet,
+            network: self.network,
             source_ip: self.source_ip,
-            tasks: tokio::sync::watch::Sender::new(()),
-        };
-        let router = Router::start(placement, context, self.handover)?;
-        match then {
-            Some(layout) => router.change(Step::Resume, |_| layout).await?,
-            None if self.handover.is_some() && self.next.is_none() => router.declare_settled(),
-            None => {}
-        }
-        if let Some(next) = self.next {
-            router.change(Step::Prepare, |_| next).await?;
-        }
+            shared: self.shared.or(self.handover.map(|_| false)).or(by_scheme),
+            // The roster counts milliseconds.
+            window: Duration::from_millis(
+                self.handover.unwrap_or(DEFAULT_WINDOW).as_millis() as u64
+            ),
+            is_passive: self.passive,
+            wanted,
+            previous,
+            next,
+        });
         Ok(Client::new(Shared {
-            router,
+            router: Arc::new(Router::new(fleet.await?)),
+            discovery: Default::default(),
             packing: self.packing,
             errors_as_misses: self.errors_as_misses,
             loads: Default::default(),
@@ -258,6 +305,8 @@ impl fmt::Debug for Builder {
         f.debug_struct("Builder")
             .field("scheme", &self.scheme)
             .field("timeout", &self.network.timeout)
+            .field("fleet", &self.fleet)
+            .field("shared", &self.shared)
             .field("handover", &self.handover)
             .finish_non_exhaustive()
     }

@@ -4,12 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use memshard_ring::{Placement, Server};
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::builder::Builder;
 use crate::error::{Error, Result};
 use crate::key::{Key, check_prefix};
 use crate::layout::Layout;
-use crate::routing::{Router, Step};
+use crate::routing::{Environment, Router};
 use crate::value::Packing;
 use crate::verbs::{KeyLocks, RunningLoads};
 
@@ -38,6 +40,7 @@ pub struct Client {
 
 pub(crate) struct Shared {
     pub router: Arc<Router>,
+    pub discovery: Mutex<Option<AbortOnDropHandle<()>>>,
     pub packing: Packing,
     pub errors_as_misses: bool,
     pub loads: RunningLoads,
@@ -84,16 +87,22 @@ impl Client {
         })
     }
 
-    /// The servers and scheme in use, which also give the layout's fingerprint.
+    /// The layout in force, which is not this client's list while a change is under way or held
+    /// up. A named server that the client does not list has the address `unknown.invalid`.
     pub fn placement(&self) -> Arc<Placement> {
-        self.shared.router.topology().current.placement.clone()
+        self.shared.router.view().placement.clone()
     }
 
-    /// Changes the servers, for every handle of this client.
+    /// Changes this process's list of servers, for every handle of the client.
     ///
-    /// Calls in flight finish, and servers that stay keep their connections. Whatever a server
-    /// already holds for the keys that it gains is ignored as a leftover. Those keys miss once,
-    /// unless the client has [`Builder::handover`].
+    /// In an owned fleet the list comes into force for all processes together, once each of them
+    /// has it, and keys that move keep their values. This returns when it is in force, which takes
+    /// about six seconds unless the process is alone, or as soon as another process holds it up or
+    /// no server answers. Then the change goes on in the background, as it does if this is cancelled.
+    ///
+    /// In a [shared](Builder::shared) fleet it is in force at once, and keys that move miss once.
+    ///
+    /// Calls in flight finish, and servers that stay keep their connections.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -101,8 +110,7 @@ impl Client {
     /// # let (old, new) = ([stubs[0].address()], [stubs[1].address()]);
     /// use memshard::{Client, Ttl};
     ///
-    /// let window = std::time::Duration::from_secs(600);
-    /// let cache = Client::builder().handover(window).connect(old).await?;
+    /// let cache = Client::connect(old).await?;
     /// cache.set("visits", 7, Ttl::NEVER).await?;
     /// cache.set_servers(new).await?;
     /// assert_eq!(cache.incr("visits", 1).await?, Some(8));
@@ -112,34 +120,36 @@ impl Client {
         &self,
         servers: impl Into<Layout>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.change_to(Step::Switch, servers.into())
+        let layout = servers.into();
+        self.change(|_| layout)
     }
 
-    /// The first step of a handover across several clients: keeps using the present servers, and
-    /// after each write also deletes the key where `servers` would put it.
-    ///
-    /// When every client has prepared, call [`set_servers`](Self::set_servers) on each with the
-    /// same list. Calling it with the present list instead cancels the preparation.
+    /// Says that this process will not object to `servers`, and connects to them. It follows once
+    /// the other processes list them, without a call of [`set_servers`](Self::set_servers).
+    /// Calling that with the present list withdraws the consent. A shared fleet needs none.
     pub fn prepare(&self, servers: impl Into<Layout>) -> impl Future<Output = Result<()>> + Send {
-        self.change_to(Step::Prepare, servers.into())
+        self.shared.router.fleet.set_next(servers.into())
     }
 
-    async fn change_to(&self, step: Step, layout: Layout) -> Result<()> {
-        self.shared.router.change(step, |_| layout).await
+    async fn change(&self, edit: impl FnOnce(&Placement) -> Layout) -> Result<()> {
+        let fleet = &self.shared.router.fleet;
+        fleet.set_list(edit).await?;
+        fleet.settled().await;
+        Ok(())
     }
 
     /// Adds a server to the end of the list, as [`set_servers`](Self::set_servers) would.
     pub async fn add_server(&self, server: impl AsRef<str>) -> Result<()> {
         let added = Layout::from([server]).servers?;
         let edit = |now: &Placement| Layout::of(Ok([now.servers(), &added].concat()));
-        self.shared.router.change(Step::Switch, edit).await
+        self.change(edit).await
     }
 
     /// Removes the server with this name or address, as [`set_servers`](Self::set_servers) would.
     pub async fn remove_server(&self, server: impl AsRef<str>) -> Result<()> {
         let text = server.as_ref().trim().to_owned();
         let edit = |now: &Placement| Layout::of(without(now.servers(), &text));
-        self.shared.router.change(Step::Switch, edit).await
+        self.change(edit).await
     }
 
     /// Lets calls in flight finish, then ends every connection and task, for all handles. Later
@@ -147,6 +157,7 @@ impl Client {
     ///
     /// Dropping the last handle ends them too, without waiting.
     pub async fn close(&self) {
+        self.shared.discovery.lock().take();
         self.shared.router.close().await;
     }
 

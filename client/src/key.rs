@@ -45,6 +45,11 @@ impl Key {
     }
 
     #[inline]
+    pub fn is_own(&self) -> bool {
+        self.bytes.starts_with(OWN_PREFIX.as_bytes())
+    }
+
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }

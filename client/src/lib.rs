@@ -35,7 +35,7 @@ pub mod discovery;
 #[cfg(feature = "drain")]
 mod drain;
 mod error;
-mod floor;
+mod fleet;
 mod key;
 mod layout;
 mod net;

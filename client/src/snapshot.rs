@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::client::Client;
 use crate::error::ErrorKind;
+use crate::routing::Environment;
 use crate::server::Server;
 
 /// This client's view of one server. Counts run from when the server joined the list.
@@ -62,7 +63,8 @@ pub struct Latency {
 }
 
 impl Client {
-    /// Counters and state for each server, in the order of the list. It uses no network.
+    /// Counters and state for each server of the [layout in force](Self::placement), in its order.
+    /// One that this client does not list is down. It uses no network.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -74,11 +76,13 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub fn snapshot(&self) -> Vec<ServerSnapshot> {
-        let current = &self.shared.router.topology().current;
-        let listed = current.placement.servers().iter().zip(&current.servers);
-        listed
-            .map(|(spec, server)| ServerSnapshot::of(spec.id(), server))
-            .collect()
+        let view = self.shared.router.view();
+        let listed = view.placement.servers().iter().zip(view.slots_in_force());
+        let snapshot = |(spec, slot): (&memshard_ring::Server, &usize)| match &view.servers[*slot] {
+            Some(server) => ServerSnapshot::of(spec.id(), server),
+            None => ServerSnapshot::of_unlisted(spec.id()),
+        };
+        listed.map(snapshot).collect()
     }
 
     /// Hands a [`snapshot`](Self::snapshot) to the recorder of the `metrics` crate. Call it
@@ -119,12 +123,27 @@ impl Client {
 }
 
 impl ServerSnapshot {
+    fn of_unlisted(name: &str) -> ServerSnapshot {
+        ServerSnapshot {
+            server: name.to_owned(),
+            address: name.to_owned(),
+            state: ServerState::Down,
+            hits: 0,
+            misses: 0,
+            errors: BTreeMap::new(),
+            in_flight: 0,
+            reconnects: 0,
+            pending_deletes: 0,
+            latency: None,
+        }
+    }
+
     fn of(name: &str, server: &Server) -> ServerSnapshot {
-        let (statistics, queues) = (&server.ledger.statistics, server.queues());
+        let (statistics, queues) = (&server.state.statistics, server.queues());
         let latency = statistics.latency.lock().quantiles([0.5, 0.9, 0.99, 1.0]);
         ServerSnapshot {
             server: name.to_owned(),
-            address: server.ledger.name.to_string(),
+            address: server.name.to_string(),
             state: match queues
                 .iter()
                 .filter(|queue| queue.refusal().is_some())
@@ -139,7 +158,7 @@ impl ServerSnapshot {
             errors: statistics.errors.lock().clone(),
             in_flight: queues.iter().map(|queue| queue.in_flight()).sum(),
             reconnects: statistics.reconnects.load(Ordering::Relaxed),
-            pending_deletes: server.ledger.journal.len(),
+            pending_deletes: server.state.pending_deletes.len(),
             latency: latency.map(|[p50, p90, p99, max]| Latency { p50, p90, p99, max }),
         }
     }

@@ -53,6 +53,18 @@ impl Server {
         self.weight
     }
 
+    /// The same server with another weight.
+    ///
+    /// # Errors
+    ///
+    /// The weight is not from 1 to [`MAX_WEIGHT`](crate::MAX_WEIGHT).
+    pub fn with_weight(self, weight: u32) -> Result<Self, Error> {
+        match parse_weight_suffix(&format!(":{weight}")) {
+            Ok(weight) => Ok(Self { weight, ..self }),
+            Err(problem) => Err(Error::in_server(&self.id, problem)),
+        }
+    }
+
     /// Where to connect: exactly one endpoint unless the server has a balancer.
     pub fn endpoints(&self) -> &[Endpoint] {
         &self.endpoints

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Fault;
 use crate::cache::Limits;
 use crate::codec::RequestDecoder;
-use crate::command::{Command, Request};
+use crate::command::{Command, Request, is_roster};
 use crate::execute::{authenticate, execute};
 use crate::fault::Firing;
 use crate::replies::Replies;
@@ -80,7 +80,9 @@ impl<'a> Connection<'a> {
     async fn serve(&mut self, request: &Request) -> Result<(), Closed> {
         let firing = {
             let mut state = self.server.state();
-            if let Some(recorded) = &mut state.recorded {
+            if let Some(recorded) = &mut state.recorded
+                && !request.command.has_key(is_roster)
+            {
                 recorded.push(String::from_utf8_lossy(&request.line).into_owned());
             }
             state.rules.matching(request)

@@ -5,9 +5,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::command::Request;
+use crate::command::{Request, is_roster};
 
-/// Which commands a [`Fault`] applies to.
+/// Which commands a [`Fault`] applies to. Those on a client's [roster](crate#the-roster) match
+/// only if its key is named.
 ///
 /// ```
 /// use memshard_stub::When;
@@ -63,7 +64,10 @@ impl When {
     fn matches(&self, request: &Request) -> bool {
         let is_named = |names: &Vec<String>| names.iter().any(|n| n.as_bytes() == request.name());
         self.names.as_ref().is_none_or(is_named)
-            && (self.key.as_ref()).is_none_or(|key| request.command.has_key(key))
+            && match &self.key {
+                Some(wanted) => request.command.has_key(|key| key == wanted),
+                None => !request.command.has_key(is_roster),
+            }
     }
 }
 

@@ -38,6 +38,12 @@
 //! | expiry without waiting | [`Stub::advance_clock`] |
 //! | a held, lost, short or corrupt reply to one command | [`Stub::inject`] |
 //!
+//! # The roster
+//!
+//! A memshard client keeps one item on each server, `memshard:own:roster:FLEET`, and reads it every
+//! second. So that tests do not depend on when, [`Stub::item_count`] and [`Stub::take_commands`]
+//! leave it out, and a fault meets it only if [`When::key`] names it.
+//!
 //! # Differences from memcached
 //!
 //! - Eviction follows one exact LRU list, where memcached keeps one per slab class.

@@ -5,6 +5,7 @@ use std::{fmt, io, mem};
 
 use bytes::Bytes;
 
+use crate::command::is_roster;
 use crate::server::Server;
 use crate::{Builder, Fault, Trigger, When};
 
@@ -151,11 +152,15 @@ impl Stub {
         })
     }
 
-    /// How many live items the stub holds, lease placeholders included.
+    /// How many live items the stub holds, lease placeholders included and
+    /// [rosters](crate#the-roster) not.
     pub fn item_count(&self) -> usize {
         let cache = &mut self.server.state().cache;
         cache.tick();
-        cache.live_items().count()
+        cache
+            .live_items()
+            .filter(|(key, _)| !is_roster(key))
+            .count()
     }
 
     /// How many connections are open now.

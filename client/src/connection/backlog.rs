@@ -7,9 +7,8 @@ use std::task::{Context, Poll, Waker};
 
 use tokio::time::Instant;
 
-use super::Queue;
 use super::call::{Call, timed_out};
-use super::queue::split_expired;
+use super::queue::{Queue, split_expired};
 use crate::error::Error;
 
 pub(crate) struct Backlog {
@@ -26,10 +25,10 @@ impl Backlog {
     }
 
     /// Takes the next batch, with its gets moved to the end so that they share one line. The
-    /// calls are all concurrent, so any order within one epoch is a valid one.
+    /// calls are all concurrent, so any order is a valid one.
     pub(super) fn refill(&mut self, driver: &Waker) {
         self.queue.take(&mut self.calls, driver);
-        let rank = |call: &Call| (call.pass.epoch, call.starts_with_get());
+        let rank = |call: &Call| call.starts_with_get();
         if !self.calls.iter().is_sorted_by_key(rank) {
             self.calls.make_contiguous().sort_by_cached_key(rank);
         }
@@ -47,16 +46,16 @@ impl Backlog {
         let expired = self.remove(Some(now));
         if !expired.is_empty() {
             before();
-            let error = timed_out(&self.queue.ledger);
+            let error = timed_out(&self.queue.peer);
             expired
                 .into_iter()
-                .for_each(|call| call.fail(&self.queue.ledger, &error));
+                .for_each(|call| self.queue.fail(call, &error));
         }
     }
 
     pub fn fail_all(&mut self, error: &Error) {
         for call in self.remove(None) {
-            call.fail(&self.queue.ledger, error);
+            self.queue.fail(call, error);
         }
         self.shrink();
     }

@@ -5,36 +5,31 @@ use std::ops::Range;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::Ledger;
+use super::peer::{Hold, Peer};
 use crate::error::{Effect, Error, ErrorKind};
-use crate::server::pending_deletes::Pin;
-use crate::wire::{Command, Op, Sent};
+use crate::wire::{Op, Sent};
 
-/// The terms on which a call is sent.
+/// When a call began, and when it fails.
 #[derive(Clone, Copy)]
-pub(crate) struct Pass {
+pub(crate) struct Deadline {
     pub started: Instant,
-    pub deadline: Instant,
-    /// The server list that the call was routed by. A queue that has seen a later one sends the
-    /// call back, so on each server all calls by one list run before any by the next.
-    pub epoch: Option<u64>,
+    pub at: Instant,
 }
 
-impl Pass {
+impl Deadline {
     #[inline]
-    pub fn new(timeout: std::time::Duration, epoch: Option<u64>) -> Pass {
+    pub fn after(timeout: std::time::Duration) -> Deadline {
         let started = Instant::now();
-        Pass {
+        Deadline {
             started,
-            deadline: started + timeout,
-            epoch,
+            at: started + timeout,
         }
     }
 }
 
 pub(super) struct Call {
     pub ops: Vec<Op>,
-    pub pass: Pass,
+    pub deadline: Deadline,
     /// `None` once the call has expired, and for a call that nobody waits for.
     caller: Option<oneshot::Sender<Vec<Op>>>,
     /// The ops before this one have their final outcome.
@@ -43,21 +38,21 @@ pub(super) struct Call {
     /// Where its commands lie in the outgoing stream.
     pub span: Range<u64>,
     pub retried: bool,
-    pub pins: Vec<Pin>,
+    pub holds: Vec<Hold>,
 }
 
 impl Call {
     #[inline]
-    pub fn new(ops: Vec<Op>, pass: Pass, caller: Option<oneshot::Sender<Vec<Op>>>) -> Call {
+    pub fn new(ops: Vec<Op>, deadline: Deadline, caller: Option<oneshot::Sender<Vec<Op>>>) -> Call {
         Call {
             value_bytes: ops.iter().map(|op| op.command.value_len()).sum(),
             ops,
-            pass,
+            deadline,
             caller,
             answered: 0,
             span: 0..0,
             retried: false,
-            pins: Vec::new(),
+            holds: Vec::new(),
         }
     }
 
@@ -71,13 +66,7 @@ impl Call {
 
     #[inline]
     pub fn starts_with_get(&self) -> bool {
-        matches!(
-            self.ops.first(),
-            Some(Op {
-                command: Command::Get,
-                ..
-            })
-        )
+        self.ops.first().is_some_and(|op| op.command.is_get())
     }
 
     pub fn is_awaited(&self) -> bool {
@@ -90,21 +79,22 @@ impl Call {
         self.caller.as_ref().is_none_or(|caller| caller.is_closed()) && self.only_reads()
     }
 
+    /// Hands the ops to their caller, or returns them if there is none.
     #[inline]
-    pub fn finish(self) {
-        if let Some(caller) = self.caller {
-            // A caller that has left drops its outcomes, and with them any lease.
-            let _ = caller.send(self.ops);
+    pub fn finish(self) -> Option<Vec<Op>> {
+        match self.caller {
+            Some(caller) => caller.send(self.ops).err(),
+            None => Some(self.ops),
         }
     }
 
     /// Fails the ops that have no final outcome, unless `keep` wants them sent again.
-    pub fn fail_open(&mut self, ledger: &Ledger, error: &Error, keep: impl Fn(&Op) -> bool) {
-        let error = error.clone().on(&ledger.name);
+    pub fn fail_open(&mut self, peer: &Peer, error: &Error, keep: impl Fn(&Op) -> bool) {
+        let error = error.clone().on(&peer.name);
         for op in &mut self.ops[self.answered..] {
             let was_sent = op.sent != Sent::No;
             if !was_sent && op.outcome.is_some() {
-                ledger.claim_failure(op);
+                peer.report_failure(op);
                 continue;
             }
             let kept = keep(op);
@@ -112,41 +102,34 @@ impl Call {
             if kept {
                 continue;
             }
-            if was_sent && ledger.several_endpoints && op.command.supersedes() {
-                self.pins.push(ledger.journal.pin(&op.key));
+            if was_sent {
+                self.holds.extend(peer.observer.may_still_run(op));
             }
             let effect = if was_sent {
                 Effect::Unknown
             } else {
                 Effect::NotSent
             };
-            ledger.fail(op, error.clone().with_effect(effect));
+            peer.fail(op, error.clone().with_effect(effect));
         }
     }
 
-    pub fn fail(mut self, ledger: &Ledger, error: &Error) {
-        self.fail_open(ledger, error, |_| false);
-        self.finish();
-    }
-
-    /// Answers the caller with a time-out. A copy of the ops stays, to match their late replies.
-    pub fn expire_in_flight(&mut self, ledger: &Ledger) {
+    /// The call with a time-out as its answer. A copy of the ops stays, to match their late replies.
+    pub fn expire_in_flight(&mut self, peer: &Peer) -> Call {
         let copy = |op: &Op| Op {
             sent: op.sent,
             ..Op::new(op.key.clone(), op.command.clone())
         };
         let copies = self.ops.iter().map(copy).collect();
-        self.fail_open(ledger, &timed_out(ledger), |_| false);
+        self.fail_open(peer, &timed_out(peer), |_| false);
         let ops = std::mem::replace(&mut self.ops, copies);
-        if let Some(caller) = self.caller.take() {
-            let _ = caller.send(ops);
-        }
+        Call::new(ops, self.deadline, self.caller.take())
     }
 }
 
-pub(super) fn timed_out(ledger: &Ledger) -> Error {
+pub(super) fn timed_out(peer: &Peer) -> Error {
     Error::new(
         ErrorKind::Timeout,
-        format!("timed out (the limit is {:?})", ledger.timeout),
+        format!("timed out (the limit is {:?})", peer.timeout),
     )
 }

@@ -9,14 +9,13 @@ use std::task::{Context, Poll, ready};
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
+use super::backlog::Backlog;
 use super::call::{Call, timed_out};
-use super::outcome::attend_to;
 use super::pacer::Pacer;
+use super::peer::{Hold, Peer};
 use super::socket::Socket;
-use super::{Backlog, Ledger, Queue};
 use crate::error::{Error, Result};
 use crate::net::{Stream, UNSENT_LIMIT, io_error};
-use crate::server::pending_deletes as journal;
 use crate::wire::{Decoder, Dialect, Encoder, Op, Sent, Step};
 
 const MAX_OPS_IN_FLIGHT: usize = 8 * 1024;
@@ -44,12 +43,12 @@ pub(crate) enum End {
 /// A connection that was given up on while writes were unanswered.
 pub(crate) struct Unsettled {
     pub stream: Stream,
-    pub pins: Vec<journal::Pin>,
+    pub holds: Vec<Hold>,
 }
 
 pub(crate) struct Pipeline {
     socket: Socket,
-    ledger: Arc<Ledger>,
+    peer: Arc<Peer>,
     encoder: Encoder,
     decoder: Decoder,
 
@@ -70,13 +69,13 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(stream: Stream, dialect: Dialect, ledger: Arc<Ledger>) -> Pipeline {
+    pub fn new(stream: Stream, dialect: Dialect, origin: u64, peer: Arc<Peer>) -> Pipeline {
         let now = Instant::now();
         Pipeline {
             socket: Socket::new(stream),
-            encoder: Encoder::new(dialect, ledger.origin()),
-            decoder: Decoder::new(dialect, ledger.origin()),
-            ledger,
+            encoder: Encoder::new(dialect, origin),
+            decoder: Decoder::new(dialect, origin),
+            peer,
 
             in_flight: VecDeque::new(),
             ops_in_flight: 0,
@@ -181,7 +180,7 @@ impl Pipeline {
     fn note_progress(&mut self, now: Instant) {
         self.note_life(now);
         if let Some(oldest) = self.in_flight.front_mut() {
-            oldest.pass.deadline = now + self.ledger.timeout;
+            oldest.deadline.at = now + self.peer.timeout;
         }
     }
 
@@ -236,7 +235,7 @@ impl Pipeline {
         }
         if !self.ticking {
             self.ticking = true;
-            self.timer.as_mut().reset(now + self.ledger.tick());
+            self.timer.as_mut().reset(now + self.peer.tick());
         }
         true
     }
@@ -262,33 +261,37 @@ impl Pipeline {
     /// Decodes what has arrived, and answers the calls that are complete.
     fn deliver(&mut self, backlog: &Backlog, now: Instant) -> Result<()> {
         let mut complete = 0;
-        let decoded = self.decode(&backlog.queue, now, &mut complete);
+        let decoded = self.decode(now, &mut complete);
         if complete > 0 {
             let ops_before = self.ops_in_flight;
-            let mut latencies = self.ledger.statistics.latency.lock();
-            latencies.rotate(now);
+            // The client's own polls would hide how long the application's calls take.
+            let calls = self.in_flight.iter().take(complete);
+            let mut started = calls
+                .filter(|call| !call.ops.first().is_some_and(|op| op.key.is_own()))
+                .map(|call| call.deadline.started);
+            self.peer.observer.answered(now, &mut started);
             for call in self.in_flight.iter().take(complete) {
                 self.ops_in_flight -= call.ops.len();
                 self.bytes_in_flight -= call.value_bytes;
-                latencies.record(now.saturating_duration_since(call.pass.started));
                 if let Some((_, sent)) = self.timed.take_if(|(end, _)| *end <= call.span.end) {
                     let round_trip = now.saturating_duration_since(sent);
                     self.pacer.observe(round_trip, backlog.queue.in_flight());
-                    if call.value_bytes >= UNSENT_LIMIT && round_trip < self.ledger.timeout / 16 {
+                    if call.value_bytes >= UNSENT_LIMIT && round_trip < self.peer.timeout / 16 {
                         self.socket.allow_fast_uploads();
                     }
                 }
             }
-            drop(latencies);
             backlog.release(ops_before - self.ops_in_flight);
             self.cursor.0 -= complete;
-            self.in_flight.drain(..complete).for_each(Call::finish);
+            for call in self.in_flight.drain(..complete) {
+                backlog.queue.finish(call);
+            }
         }
         decoded
     }
 
     /// Sets `complete` to the number of calls that have all their outcomes.
-    fn decode(&mut self, queue: &Arc<Queue>, now: Instant, complete: &mut usize) -> Result<()> {
+    fn decode(&mut self, now: Instant, complete: &mut usize) -> Result<()> {
         let mut heard = false;
         while let Some(call) = self.in_flight.get_mut(self.cursor.0) {
             let Some(op) = call.ops.get_mut(self.cursor.1) else {
@@ -300,14 +303,14 @@ impl Pipeline {
             match self.decoder.step(op, &mut self.socket.inbox)? {
                 Step::NeedMore => {
                     if heard && call.answered > 0 {
-                        call.pass.deadline = now + self.ledger.timeout;
+                        call.deadline.at = now + self.peer.timeout;
                     }
                     break;
                 }
                 Step::Skipped => {}
                 Step::Answered => {
                     heard |= op.sent != Sent::No;
-                    attend_to(op, queue);
+                    self.peer.report_failure(op);
                     call.answered = self.cursor.1 + 1;
                     *complete = self.cursor.0;
                 }
@@ -329,28 +332,28 @@ impl Pipeline {
         let now = Instant::now();
         let silence = now.saturating_duration_since(self.last_progress);
         if self.is_idle() {
-            self.ticking = silence < self.ledger.tick();
+            self.ticking = silence < self.peer.tick();
             if !self.ticking {
                 self.shrink(backlog);
             }
             backlog.queue.set_stuck(false);
-            self.timer.as_mut().reset(now + self.ledger.tick());
+            self.timer.as_mut().reset(now + self.peer.tick());
             return Ok(false);
         }
-        let is_overdue = |call: &Call| call.is_awaited() && call.pass.deadline <= now;
+        let is_overdue = |call: &Call| call.is_awaited() && call.deadline.at <= now;
         if self
-            .ledger
+            .peer
             .is_stall(silence, self.in_flight.iter().any(is_overdue))
         {
-            return Err(End::Stalled(timed_out(&self.ledger)));
+            return Err(End::Stalled(timed_out(&self.peer)));
         }
         for call in self.in_flight.iter_mut().filter(|call| is_overdue(call)) {
-            call.expire_in_flight(&self.ledger);
+            backlog.queue.finish(call.expire_in_flight(&self.peer));
         }
-        backlog.expire(now, silence >= self.ledger.timeout / 8, || ());
-        self.timer.as_mut().reset(now + self.ledger.tick());
+        backlog.expire(now, silence >= self.peer.timeout / 8, || ());
+        self.timer.as_mut().reset(now + self.peer.tick());
         let newly_suspect = !self.suspected
-            && silence >= self.ledger.timeout / 2
+            && silence >= self.peer.timeout / 2
             && self.in_flight.iter().all(Call::only_reads);
         self.suspected |= newly_suspect;
         Ok(newly_suspect)
@@ -365,13 +368,13 @@ impl Pipeline {
 
     /// Fails the calls in flight, or returns them to the backlog if repeating them is safe.
     pub fn abandon(mut self, end: &End, backlog: &mut Backlog) -> Option<Unsettled> {
-        let replaced = timed_out(&self.ledger);
+        let replaced = timed_out(&self.peer);
         let error = match end {
             End::Closed(error) | End::Garbled(error) | End::Stalled(error) => error,
             End::Replaced | End::Finished => &replaced,
         };
         let closed = matches!(end, End::Closed(_));
-        let mut pins = Vec::new();
+        let mut holds = Vec::new();
         let mut writes_unsettled = false;
         for (index, mut call) in self.in_flight.drain(..).enumerate().rev() {
             if call.span.start >= self.socket.outbox.written() {
@@ -386,7 +389,7 @@ impl Pipeline {
                 .any(|op| op.sent != Sent::No && !op.command.is_read());
             call.open_ops()
                 .iter()
-                .for_each(|op| self.ledger.note_lost_lease(op));
+                .for_each(|op| self.peer.observer.reply_lost(op));
             let may_retry = call.is_awaited()
                 && !call.retried
                 && match end {
@@ -394,13 +397,13 @@ impl Pipeline {
                     End::Garbled(_) => index != self.cursor.0,
                     _ => true,
                 };
-            call.fail_open(&self.ledger, error, |op| {
+            call.fail_open(&self.peer, error, |op| {
                 may_retry
                     && (op.sent == Sent::No
                         || op.command.is_read()
                         || (closed && op.command.is_blind()))
             });
-            pins.append(&mut call.pins);
+            holds.append(&mut call.holds);
             if call.open_ops().iter().any(|op| op.outcome.is_none()) {
                 call.ops[..call.answered]
                     .iter_mut()
@@ -410,14 +413,14 @@ impl Pipeline {
             } else {
                 backlog.release(call.ops.len());
                 if closed {
-                    pins.clear();
+                    holds.clear();
                 }
-                call.finish();
+                backlog.queue.finish(call);
             }
         }
         (writes_unsettled && !closed).then_some(Unsettled {
             stream: self.socket.stream,
-            pins,
+            holds,
         })
     }
 }

@@ -9,16 +9,16 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use super::call::Call;
-use super::{Ledger, Pass};
+use super::call::{Call, Deadline};
+use super::peer::Peer;
 use crate::error::{Error, ErrorKind};
-use crate::wire::{Op, Reply};
+use crate::wire::Op;
 
 const MAX_OPS: usize = 32 * 1024;
 const MAX_VALUE_BYTES: usize = 16 << 20;
 
 pub(crate) struct Queue {
-    pub ledger: Arc<Ledger>,
+    pub peer: Arc<Peer>,
     state: Mutex<State>,
     room: Notify,
     /// Ops that the driver has taken and not yet answered.
@@ -30,7 +30,6 @@ struct State {
     calls: VecDeque<Call>,
     ops: usize,
     value_bytes: usize,
-    epoch: u64,
     /// While set, calls fail at once with this.
     refusal: Option<Error>,
     closing: bool,
@@ -47,9 +46,9 @@ impl State {
 }
 
 impl Queue {
-    pub fn new(ledger: Arc<Ledger>) -> Queue {
+    pub fn new(peer: Arc<Peer>) -> Queue {
         Queue {
-            ledger,
+            peer,
             state: Mutex::default(),
             room: Notify::new(),
             taken: AtomicUsize::new(0),
@@ -58,45 +57,54 @@ impl Queue {
 
     /// Sends `ops` and returns them with their outcomes. Safe to drop at any point.
     #[inline]
-    pub async fn call(&self, ops: Vec<Op>, pass: Pass) -> Vec<Op> {
+    pub async fn call(&self, ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
         let (caller, answer) = oneshot::channel();
-        if let Some(call) = self.offer(Call::new(ops, pass, Some(caller))) {
+        let mut awaited = Awaited {
+            queue: self,
+            answer,
+        };
+        if let Some(call) = self.offer(Call::new(ops, deadline, Some(caller))) {
             Box::pin(self.wait_for_room(call)).await;
         }
-        answer.await.unwrap_or_default()
+        (&mut awaited.answer).await.unwrap_or_default()
     }
 
-    /// Sends `op` if there is room, without waiting for its outcome.
+    /// Sends `op` without waiting for room or for its outcome.
     pub fn post(&self, op: Op) {
-        if self.state.lock().refusal.is_some() {
-            self.ledger.note_lost_lease(&op);
-        } else {
-            self.offer(Call::new(
-                vec![op],
-                Pass::new(self.ledger.timeout, None),
-                None,
-            ));
+        let call = Call::new(vec![op], Deadline::after(self.peer.timeout), None);
+        if let Some(call) = self.offer(call) {
+            self.fail(*call, &overloaded());
         }
+    }
+
+    #[inline]
+    pub(super) fn finish(&self, call: Call) {
+        if let Some(ops) = call.finish() {
+            self.report_unclaimed(&ops);
+        }
+    }
+
+    pub(super) fn fail(&self, mut call: Call, error: &Error) {
+        call.fail_open(&self.peer, error, |_| false);
+        self.finish(call);
+    }
+
+    /// For outcomes that no caller will see.
+    pub fn report_unclaimed(&self, ops: &[Op]) {
+        let answers = ops.iter().filter_map(|op| self.peer.observer.unclaimed(op));
+        answers.for_each(|op| self.post(op));
     }
 
     /// Hands the call back if the queue is full.
     #[inline]
-    fn offer(&self, mut call: Call) -> Option<Box<Call>> {
+    fn offer(&self, call: Call) -> Option<Box<Call>> {
         let mut state = self.state.lock();
-        let epoch = *call.pass.epoch.get_or_insert(state.epoch);
-        if epoch < state.epoch {
+        if let Some(refusal) = state.refusal.clone() {
             drop(state);
-            for op in &mut call.ops {
-                op.outcome.get_or_insert(Ok(Reply::Rerouted));
-            }
-            call.finish();
-        } else if let Some(refusal) = state.refusal.clone() {
-            drop(state);
-            call.fail(&self.ledger, &refusal);
+            self.fail(call, &refusal);
         } else if state.is_full() {
             return Some(Box::new(call));
         } else {
-            state.epoch = epoch;
             state.ops += call.ops.len();
             state.value_bytes += call.value_bytes;
             state.calls.push_back(call);
@@ -116,9 +124,8 @@ impl Queue {
                 Some(again) => call = again,
                 None => return,
             }
-            if self.state.lock().stuck || timeout_at(call.pass.deadline, room).await.is_err() {
-                let message = "overloaded: the queue for this server is full";
-                return call.fail(&self.ledger, &Error::new(ErrorKind::Overloaded, message));
+            if self.state.lock().stuck || timeout_at(call.deadline.at, room).await.is_err() {
+                return self.fail(*call, &overloaded());
             }
         }
     }
@@ -202,8 +209,31 @@ impl Queue {
     }
 }
 
+/// Catches an answer that arrives just as its caller is cancelled.
+struct Awaited<'a> {
+    queue: &'a Queue,
+    answer: oneshot::Receiver<Vec<Op>>,
+}
+
+impl Drop for Awaited<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.answer.is_terminated() {
+            self.answer.close();
+            if let Ok(ops) = self.answer.try_recv() {
+                self.queue.report_unclaimed(&ops);
+            }
+        }
+    }
+}
+
+fn overloaded() -> Error {
+    let message = "overloaded: the queue for this server is full";
+    Error::new(ErrorKind::Overloaded, message)
+}
+
 pub(super) fn split_expired(calls: &mut VecDeque<Call>, now: Option<Instant>) -> VecDeque<Call> {
-    let is_expired = |call: &Call| now.is_none_or(|now| call.pass.deadline <= now);
+    let is_expired = |call: &Call| now.is_none_or(|now| call.deadline.at <= now);
     if !calls.iter().any(is_expired) {
         return VecDeque::new();
     }

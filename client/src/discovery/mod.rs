@@ -1,7 +1,8 @@
 //! Following a fleet whose servers change by themselves, with [`Builder::discover`].
 //!
-//! A new list is used once it has stayed the same for [`Builder::damping`]. If a source fails, or
-//! its list is empty or invalid, the last good list stays.
+//! A new list is used once it has stayed the same for [`Builder::damping`], or at once if the
+//! fleet has already put it in force. If a source fails, or its list is empty or invalid, the last
+//! good list stays.
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -19,19 +20,23 @@
 mod cluster_config;
 mod dns;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use memshard_ring::Placement;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
 
 pub use cluster_config::ClusterConfig;
 pub use dns::Dns;
 
 use crate::error::BoxError;
+use crate::fleet::Fleet;
 use crate::layout::Layout;
 pub use crate::net::Network;
-use crate::routing::{Router, Step};
+use crate::routing::{Environment, Router};
 
 /// Polling faster than this would only spin.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
@@ -67,15 +72,19 @@ pub(crate) fn follow(
     list: Vec<String>,
     damping: Duration,
     router: &Arc<Router>,
-) {
-    let network = router.context.network.clone();
-    router.spawn(keep_following(
+) -> AbortOnDropHandle<()> {
+    let Fleet {
+        context, published, ..
+    } = &router.fleet;
+    let following = keep_following(
         source,
         list,
         damping,
-        network,
+        context.network.clone(),
+        published.doubts.clone(),
         Arc::downgrade(router),
-    ));
+    );
+    AbortOnDropHandle::new(context.runtime.spawn(following))
 }
 
 async fn keep_following(
@@ -83,6 +92,7 @@ async fn keep_following(
     mut applied: Vec<String>,
     damping: Duration,
     network: Arc<Network>,
+    doubts: Arc<Notify>,
     router: Weak<Router>,
 ) {
     // A list that differs from the one in use, and when it will have stood long enough.
@@ -91,6 +101,7 @@ async fn keep_following(
         let due = candidate.as_ref().map(|(_, due)| *due);
         tokio::select! {
             () = source.changed() => {}
+            () = doubts.notified() => {}
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
         }
         let list = match source.servers(&network).await {
@@ -107,18 +118,30 @@ async fn keep_following(
         if list == applied {
             continue;
         }
-        candidate.get_or_insert_with(|| (list, Instant::now() + damping));
-        let Some((list, _)) = candidate.take_if(|(_, due)| *due <= Instant::now()) else {
-            continue;
-        };
         let Some(router) = router.upgrade() else {
             return;
         };
-        match router.change(Step::Follow, |_| Layout::from(&list)).await {
+        let is_in_force = is_list_of(&list, &router.view().placement);
+        candidate.get_or_insert_with(|| (list, Instant::now() + damping));
+        let Some((list, _)) = candidate.take_if(|(_, due)| is_in_force || *due <= Instant::now())
+        else {
+            continue;
+        };
+        match router.fleet.set_list(|_| Layout::from(&list)).await {
             Ok(()) => applied = list,
             Err(error) => {
                 tracing::warn!(%error, "a discovered list is invalid; keeping the last good one")
             }
         }
     }
+}
+
+fn is_list_of(list: &[String], placement: &Placement) -> bool {
+    let ids = |servers: &[memshard_ring::Server]| -> BTreeSet<String> {
+        servers
+            .iter()
+            .map(|server| server.id().to_owned())
+            .collect()
+    };
+    (Layout::from(list).servers).is_ok_and(|servers| ids(&servers) == ids(placement.servers()))
 }

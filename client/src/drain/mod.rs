@@ -1,6 +1,7 @@
 //! Finishing a change: moving the keys that nobody has read, and deleting leftovers for good.
 
 mod dump;
+mod machines;
 mod run;
 mod spool;
 
@@ -8,9 +9,10 @@ use std::num::NonZeroU32;
 
 use crate::client::Client;
 use crate::error::{Error, Result};
+use crate::fleet::{build_placement, owner_index};
 use crate::key::{Key, OWN_PREFIX};
 use crate::layout::Layout;
-use crate::routing::{build_placement, owner_index};
+use crate::routing::Environment;
 use dump::Dump;
 
 /// Which keys [`Client::drain`] may touch, and how fast. Needs the `drain` feature.
@@ -22,6 +24,7 @@ pub struct Drain {
     /// `None` is every key.
     prefix: Option<Vec<u8>>,
     rate: Option<NonZeroU32>,
+    writers_are_stopped: bool,
 }
 
 impl Drain {
@@ -30,6 +33,7 @@ impl Drain {
         Drain {
             prefix: Some(prefix.as_ref().to_vec()),
             rate: None,
+            writers_are_stopped: false,
         }
     }
 
@@ -38,6 +42,7 @@ impl Drain {
         Drain {
             prefix: None,
             rate: None,
+            writers_are_stopped: false,
         }
     }
 
@@ -46,6 +51,17 @@ impl Drain {
     pub fn keys_per_second(self, rate: NonZeroU32) -> Drain {
         Drain {
             rate: Some(rate),
+            ..self
+        }
+    }
+
+    /// In a shared fleet, moves the keys that the last change gave another server, where a drain
+    /// would otherwise delete them. **Every program that writes them must be stopped**, or a move
+    /// can bring back a value that it has replaced. An owned fleet needs no such promise.
+    #[must_use]
+    pub fn writers_are_stopped(self) -> Drain {
+        Drain {
+            writers_are_stopped: true,
             ..self
         }
     }
@@ -105,7 +121,7 @@ impl<'a> Scope<'a> {
                 && client
                     .shared
                     .router
-                    .topology()
+                    .view()
                     .placements()
                     .any(|placement| !placement.scheme().hashes_prefix()),
         })
@@ -132,9 +148,9 @@ impl Client {
     /// Walks every server's keys, deletes the leftovers of earlier changes, and moves the keys
     /// of a running handover to their new servers. Needs the `drain` feature.
     ///
-    /// It is safe under the traffic of clients in the same handover, and safe to drop and repeat.
-    /// The keys wait in a temporary file, so memory does not grow with their number. `progress`
-    /// is called now and then.
+    /// It goes by the layout in force, is safe under traffic, and safe to drop and repeat. The keys
+    /// wait in a temporary file, so memory does not grow with their number. `progress` is called
+    /// now and then.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -142,8 +158,7 @@ impl Client {
     /// # let (old, new) = ([stubs[0].address()], [stubs[1].address()]);
     /// use memshard::{Client, Drain, Ttl};
     ///
-    /// let window = std::time::Duration::from_secs(600);
-    /// let cache = Client::builder().handover(window).connect(old).await?;
+    /// let cache = Client::connect(old).await?;
     /// cache.set("app:name", "Ada", Ttl::NEVER).await?;
     /// cache.set_servers(new).await?;
     /// assert_eq!(cache.drain(&Drain::prefix("app:"), |_| ()).await?.moved, 1);
@@ -160,7 +175,7 @@ impl Client {
     /// Counts what a change from `previous` to this client's servers would give a drain to do,
     /// and writes nothing. Needs the `drain` feature.
     ///
-    /// Leftovers on a key's new server are not counted: only a handover can tell them from
+    /// Leftovers on a key's new server are not counted: the key dump cannot tell them from
     /// newer values. A server that the two lists spell differently counts as two.
     pub async fn preview_drain(
         &self,
@@ -168,7 +183,10 @@ impl Client {
         previous: impl Into<Layout>,
         mut progress: impl FnMut(&DrainReport),
     ) -> Result<DrainReport> {
-        let (scope, to) = (Scope::new(self, drain)?, self.placement());
+        let (scope, to) = (
+            Scope::new(self, drain)?,
+            self.shared.router.fleet.list().await,
+        );
         let from = build_placement(previous.into(), to.scheme(), to.hash_tag()).await?;
         let mut addresses: Vec<_> = [from.servers(), to.servers()]
             .concat()
@@ -179,7 +197,7 @@ impl Client {
         addresses.dedup();
         let mut report = DrainReport::default();
         for address in &addresses {
-            let mut dump = Dump::start(&self.shared.router.context.network, address).await?;
+            let mut dump = Dump::start(&self.shared.router.fleet.context.network, address).await?;
             while let Some(entry) = dump.next().await? {
                 report.count_scanned(&mut progress);
                 let Some(key) = scope.key(&entry.key) else {

@@ -13,7 +13,7 @@ const BUFFER: usize = 256 * 1024;
 
 pub(super) struct Spool {
     file: BufWriter<File>,
-    pub len: u64,
+    len: u64,
 }
 
 pub(super) struct Playback {

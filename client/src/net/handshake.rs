@@ -237,6 +237,8 @@ impl Dialer {
                 && stats
                     .get("cas_enabled")
                     .is_none_or(|enabled| enabled != "no"),
+            usage: number("curr_connections").is_some()
+                && stats.get("proxy_enabled").is_none_or(|on| on != "yes"),
             item_limit: number("item_size_max")
                 .map_or(Dialect::MODERN.item_limit, |limit| limit as usize),
         };

@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub(super) struct Fence(JoinHandle<()>);
 
 impl Fence {
-    pub fn raise(Unsettled { stream, pins }: Unsettled, standing: Arc<()>) -> Fence {
+    pub fn raise(Unsettled { stream, holds }: Unsettled, standing: Arc<()>) -> Fence {
         // If we give up, the kernel must drop what it has not sent instead of retrying.
         if let Some(tcp) = stream.tcp() {
             let _ = socket2::SockRef::from(tcp).set_linger(Some(Duration::ZERO));
@@ -28,7 +28,7 @@ impl Fence {
             let mut nowhere = sink();
             // Errors end the connection just as well.
             let _ = tokio::join!(writer.shutdown(), copy(&mut reader, &mut nowhere));
-            drop((pins, standing));
+            drop((holds, standing));
         }))
     }
 

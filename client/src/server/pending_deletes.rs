@@ -1,19 +1,20 @@
 //! The keys of one server whose stored value may be out of date, because a write failed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use crate::floor::Floor;
 use crate::key::Key;
 
 /// Keys remembered exactly. Further ones go into the filter.
 const CAPACITY: usize = 20_000;
 const FILTER_BITS: usize = 1 << 23;
+/// Keys of the filter that are remembered as deleted.
+const DELETED_CAPACITY: usize = 900_000;
 
 #[derive(Default)]
 pub(crate) struct PendingDeletes {
@@ -38,10 +39,20 @@ struct Entry {
     pins: usize,
 }
 
-/// A Bloom filter of the keys that did not fit, and the floor that hides their old values.
+/// A Bloom filter of the keys that did not fit. Each is deleted before its next use.
 struct Overflow {
     filter: Vec<u64>,
-    floor: Arc<Floor>,
+    /// The hashes of the keys that have been deleted since they went into the filter.
+    deleted: HashSet<u64>,
+    /// As [`Entry::recorded`], for the latest key.
+    recorded: u64,
+}
+
+impl Overflow {
+    fn holds(&self, key: &Key) -> bool {
+        filter_bits(key).all(|(word, bit)| self.filter[word] & bit != 0)
+            && !self.deleted.contains(&xxh3_64(key.bytes()))
+    }
 }
 
 pub(crate) enum Standing {
@@ -58,9 +69,10 @@ impl PendingDeletes {
         self.len.load(Ordering::Acquire)
     }
 
+    /// Whether no key can need deleting.
     #[inline]
-    pub fn has_overflowed(&self) -> bool {
-        self.overflowed.load(Ordering::Acquire)
+    pub fn is_clean(&self) -> bool {
+        self.len() == 0 && !self.overflowed.load(Ordering::Acquire)
     }
 
     pub fn record(&self, key: &Key) {
@@ -68,24 +80,22 @@ impl PendingDeletes {
         if self.insert(&mut state, key, CAPACITY).is_some() {
             return;
         }
+        state.clock += 1;
+        let clock = state.clock;
         let overflow = state.overflow.get_or_insert_with(|| {
             tracing::warn!("too many failed writes to remember exactly; some other keys may miss");
             Overflow {
                 filter: vec![0; FILTER_BITS / 64],
-                floor: Arc::default(),
+                deleted: HashSet::new(),
+                recorded: 0,
             }
         });
         for (word, bit) in filter_bits(key) {
             overflow.filter[word] |= bit;
         }
-        overflow.floor = Arc::default();
+        overflow.deleted.remove(&xxh3_64(key.bytes()));
+        overflow.recorded = clock;
         self.overflowed.store(true, Ordering::Release);
-    }
-
-    /// Has `key` deleted before its next use. False if there is no room even for that.
-    pub fn require_delete(&self, key: &Key) -> bool {
-        self.insert(&mut self.state.lock(), key, CAPACITY * 2)
-            .is_some()
     }
 
     /// Keeps `key` dirty until the pin is dropped. Pins are as few as the writes in flight.
@@ -94,7 +104,7 @@ impl PendingDeletes {
             entry.pins += 1;
         }
         Pin {
-            journal: self.clone(),
+            pending: self.clone(),
             key: key.clone(),
         }
     }
@@ -118,10 +128,14 @@ impl PendingDeletes {
     }
 
     pub fn standing(&self, key: &Key) -> Standing {
-        match self.state.lock().keys.get(key) {
+        let state = self.state.lock();
+        match state.keys.get(key) {
+            None if state.overflow.as_ref().is_some_and(|it| it.holds(key)) => {
+                Standing::Dirty(state.clock)
+            }
             None => Standing::Clean,
             Some(entry) if entry.pins > 0 => Standing::Pinned,
-            Some(entry) => Standing::Dirty(entry.recorded),
+            Some(_) => Standing::Dirty(state.clock),
         }
     }
 
@@ -135,12 +149,23 @@ impl PendingDeletes {
         rotated.take(count).map(|(key, _)| key.clone()).collect()
     }
 
-    pub fn cleaned(&self, key: &Key, recorded: u64) {
+    /// Notes a delete that began at the moment `began`.
+    pub fn cleaned(&self, key: &Key, began: u64) {
         let mut state = self.state.lock();
+        if let Some(overflow) = &mut state.overflow
+            && overflow.recorded <= began
+            && overflow.holds(key)
+        {
+            if overflow.deleted.len() >= DELETED_CAPACITY {
+                // Forgetting costs each key one more miss, never a wrong value.
+                overflow.deleted.clear();
+            }
+            overflow.deleted.insert(xxh3_64(key.bytes()));
+        }
         if state
             .keys
             .get(key)
-            .is_some_and(|entry| entry.recorded == recorded)
+            .is_some_and(|entry| entry.recorded <= began)
         {
             state.keys.remove(key);
             if state.keys.is_empty() {
@@ -148,14 +173,6 @@ impl PendingDeletes {
             }
             self.len.store(state.keys.len(), Ordering::Release);
         }
-    }
-
-    /// The floor for `key`, if it may be among those that did not fit.
-    pub fn overflow_floor(&self, key: &Key) -> Option<Arc<Floor>> {
-        let state = self.state.lock();
-        let overflow = state.overflow.as_ref()?;
-        let listed = filter_bits(key).all(|(word, bit)| overflow.filter[word] & bit != 0);
-        listed.then(|| overflow.floor.clone())
     }
 }
 
@@ -169,14 +186,14 @@ fn filter_bits(key: &Key) -> impl Iterator<Item = (usize, u64)> {
 
 /// Stands for a write that was given up on and may yet reach the server.
 pub(crate) struct Pin {
-    journal: Arc<PendingDeletes>,
+    pending: Arc<PendingDeletes>,
     key: Key,
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let mut state = self.journal.state.lock();
-        if let Some(entry) = self.journal.insert(&mut state, &self.key, usize::MAX) {
+        let mut state = self.pending.state.lock();
+        if let Some(entry) = self.pending.insert(&mut state, &self.key, usize::MAX) {
             entry.pins = entry.pins.saturating_sub(1);
         }
     }

@@ -6,11 +6,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::key::is_one_word;
 use crate::net::{Dialer, Session};
+use crate::routing::Environment;
 use crate::server::Server;
 
 /// One server's answer to [`Client::stats`], [`Client::version`] or [`Client::flush`].
@@ -42,36 +44,45 @@ impl Client {
             ));
         }
         Ok(self
-            .ask_all(
-                &self.shared.router.topology().current.servers,
-                Request::Stats(group),
-                |stats| stats,
-            )
+            .ask_all(&self.servers_in_force(), Request::Stats(group), |stats| {
+                stats
+            })
             .await)
     }
 
     /// Each server's version, in the order of the list.
     pub async fn version(&self) -> Vec<ServerReply<String>> {
         let version = |fields: Fields| fields.into_values().collect();
-        self.ask_all(
-            &self.shared.router.topology().current.servers,
-            Request::Version,
-            version,
-        )
-        .await
+        self.ask_all(&self.servers_in_force(), Request::Version, version)
+            .await
     }
 
     /// Empties every server: all keys, whatever their prefix or application. During a handover
     /// that includes the servers that are leaving or about to join.
     pub async fn flush(&self) -> Vec<ServerReply<()>> {
         self.shared.loads.detach_all();
-        let topology = self.shared.router.topology();
-        let servers = topology.all_servers();
-        if topology.history.window_servers().next().is_some() {
+        let view = self.shared.router.view();
+        let servers = view.distinct_servers();
+        if view.has_handover() {
             // The second flush removes what was copied between two servers during the first.
             self.ask_all(&servers, Request::Flush, drop).await;
         }
-        self.ask_all(&servers, Request::Flush, drop).await
+        let replies = self.ask_all(&servers, Request::Flush, drop).await;
+        // The poll puts the roster back.
+        self.shared
+            .router
+            .fleet
+            .published
+            .demand_poll(Instant::now());
+        replies
+    }
+
+    fn servers_in_force(&self) -> Vec<Arc<Server>> {
+        let view = self.shared.router.view();
+        let slots = view.slots_in_force().iter();
+        slots
+            .filter_map(|slot| view.servers[*slot].clone())
+            .collect()
     }
 
     async fn ask_all<T>(
@@ -82,11 +93,11 @@ impl Client {
     ) -> Vec<ServerReply<T>> {
         let _open = self.shared.router.hold_open();
         let mut asking = Vec::new();
-        for endpoint in servers.iter().flat_map(|server| &server.endpoints) {
+        for endpoint in servers.iter().flat_map(|server| &server.addresses) {
             asking.push(async move {
                 let address = endpoint.address.to_string();
                 let mut dialer = Dialer::new(
-                    self.shared.router.context.network.clone(),
+                    self.shared.router.fleet.context.network.clone(),
                     endpoint.address.clone(),
                 );
                 let result = match self.shared.router.is_closing() {

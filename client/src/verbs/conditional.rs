@@ -7,12 +7,13 @@ use bytes::Bytes;
 
 use super::Cas;
 use crate::client::Client;
-use crate::connection::Pass;
+use crate::connection::Deadline;
 use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::key::Key;
+use crate::server::{Found, Reply};
 use crate::ttl::Ttl;
 use crate::value::{self, Decode, Encode};
-use crate::wire::{Command, Found, Mode, Reply};
+use crate::wire::{Command, Mode};
 
 /// Tries for a step that loses only to a rare race.
 const FEW_ATTEMPTS: usize = 16;
@@ -33,15 +34,20 @@ impl Client {
     pub async fn add(&self, key: impl AsRef<[u8]>, value: impl Encode, ttl: Ttl) -> Result<bool> {
         let (key, add) = (self.key(key)?, self.store_command(Mode::Add, value, ttl)?);
         let _open = self.shared.router.hold_open();
-        self.add_over_placeholder(&key, add, self.pass()).await
+        self.add_over_placeholder(&key, add, self.deadline()).await
     }
 
-    async fn add_over_placeholder(&self, key: &Key, add: Command, pass: Pass) -> Result<bool> {
+    async fn add_over_placeholder(
+        &self,
+        key: &Key,
+        add: Command,
+        deadline: Deadline,
+    ) -> Result<bool> {
         for _ in 0..FEW_ATTEMPTS {
-            if self.store(key, add.clone(), pass).await? {
+            if self.store(key, add.clone(), deadline).await? {
                 return Ok(true);
             }
-            let Some(found) = self.find(key, Command::GetMetadata, pass).await? else {
+            let Some(found) = self.find(key, Command::GetMetadata, deadline).await? else {
                 continue;
             };
             if found.is_current() {
@@ -51,7 +57,7 @@ impl Client {
             if let Command::Store { mode, .. } = &mut fill {
                 *mode = Mode::Fill(found.token);
             }
-            if self.store(key, fill, pass).await? {
+            if self.store(key, fill, deadline).await? {
                 return Ok(true);
             }
         }
@@ -69,12 +75,12 @@ impl Client {
             self.key(key)?,
             self.store_command(Mode::Replace, value, ttl)?,
         );
-        let (_open, pass) = (self.shared.router.hold_open(), self.pass());
+        let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
         // If the look fails the store goes ahead, so that its failure too is remembered.
-        if let Ok(None) = self.find_current(&key, pass).await {
+        if let Ok(None) = self.find_current(&key, deadline).await {
             return Ok(false);
         }
-        self.store(&key, replace, pass).await
+        self.store(&key, replace, deadline).await
     }
 
     /// Stores a value only if it has not changed since [`get_item`](Self::get_item) gave `cas`,
@@ -90,7 +96,7 @@ impl Client {
             self.key(key)?,
             self.store_command(Mode::Cas(cas.0), value, ttl)?,
         );
-        self.store(&key, command, self.pass()).await
+        self.store(&key, command, self.deadline()).await
     }
 
     /// Stores what `change` makes of the present value, and returns it.
@@ -118,19 +124,17 @@ impl Client {
         let _open = self.shared.router.hold_open();
         let _turn = self.shared.updating.lock(&key).await;
         for attempt in 0..UPDATE_ATTEMPTS {
-            let pass = self.pass();
-            let found = self.find(&key, Command::GetItem, pass).await?;
+            let deadline = self.deadline();
+            let found = self.find(&key, Command::GetItem, deadline).await?;
             let current = found.as_ref().filter(|found| found.is_current());
-            let value = change(
-                current
-                    .map(|found| self.decode(&key, found.raw.clone()))
-                    .transpose()?,
-            );
+            let value = change(current.map_or(Ok(None), |found| {
+                self.decode_or_miss(&key, found.raw.clone())
+            })?);
             let mode = found
                 .as_ref()
                 .map_or(Mode::Add, |found| Mode::Cas(found.token));
             let command = self.store_command(mode, &value, ttl)?;
-            if self.store(&key, command, pass).await? {
+            if self.store(&key, command, deadline).await? {
                 return Ok(value);
             }
             if attempt > 0 {
@@ -157,8 +161,8 @@ impl Client {
     }
 
     async fn concatenate(&self, key: Key, mode: Mode, bytes: Bytes) -> Result<bool> {
-        let (_open, pass) = (self.shared.router.hold_open(), self.pass());
-        let Some(before) = self.find_current(&key, pass).await? else {
+        let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
+        let Some(before) = self.find_current(&key, deadline).await? else {
             return Ok(false);
         };
         if value::is_compressed(before.raw.flags) {
@@ -177,7 +181,7 @@ impl Client {
                     raw: bytes.into(),
                     exptime: 0,
                 },
-                pass,
+                deadline,
             )
             .await?
         {
@@ -185,13 +189,13 @@ impl Client {
         }
         // If the value gave way to a placeholder in between, the fragment now poses as all of it.
         if before.len > 0
-            && let Ok(Some(after)) = self.find_current(&key, pass).await
+            && let Ok(Some(after)) = self.find_current(&key, deadline).await
             && after.len as usize == added
         {
             let discarded = self
                 .shared
                 .router
-                .run_one(key, Command::DeleteIf(after.token), pass)
+                .run_one(key, Command::DeleteIf(after.token), deadline)
                 .await;
             return Ok(!matches!(discarded, Ok(Reply::Done)));
         }
@@ -201,7 +205,7 @@ impl Client {
     /// Adds to a counter and returns the sum, or `None` if there is no counter. It wraps at 2⁶⁴.
     pub async fn incr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
         let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
-        self.count(&key, Command::Count { delta, down: false }, self.pass())
+        self.count(&key, Command::Count { delta, down: false }, self.deadline())
             .await
     }
 
@@ -209,7 +213,7 @@ impl Client {
     /// at zero.
     pub async fn decr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
         let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
-        self.count(&key, Command::Count { delta, down: true }, self.pass())
+        self.count(&key, Command::Count { delta, down: true }, self.deadline())
             .await
     }
 
@@ -226,16 +230,20 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn incr_or_create(&self, key: impl AsRef<[u8]>, delta: u64, ttl: Ttl) -> Result<u64> {
-        let (key, _open, pass) = (self.key(key)?, self.shared.router.hold_open(), self.pass());
+        let (key, _open, deadline) = (
+            self.key(key)?,
+            self.shared.router.hold_open(),
+            self.deadline(),
+        );
         for _ in 0..FEW_ATTEMPTS {
             if let Some(sum) = self
-                .count(&key, Command::Count { delta, down: false }, pass)
+                .count(&key, Command::Count { delta, down: false }, deadline)
                 .await?
             {
                 return Ok(sum);
             }
             if self
-                .add_over_placeholder(&key, self.store_command(Mode::Add, delta, ttl)?, pass)
+                .add_over_placeholder(&key, self.store_command(Mode::Add, delta, ttl)?, deadline)
                 .await?
             {
                 return Ok(delta);
@@ -244,14 +252,14 @@ impl Client {
         Err(self.contended(&key))
     }
 
-    async fn count(&self, key: &Key, command: Command, pass: Pass) -> Result<Option<u64>> {
+    async fn count(&self, key: &Key, command: Command, deadline: Deadline) -> Result<Option<u64>> {
         for _ in 0..FEW_ATTEMPTS {
-            match self.write(key.clone(), command.clone(), pass).await? {
+            match self.write(key.clone(), command.clone(), deadline).await? {
                 Reply::Number(number) => return Ok(Some(number)),
                 Reply::NotNumeric => {}
                 _ => return Ok(None),
             }
-            let found = self.find(key, Command::GetItem, pass).await?;
+            let found = self.find(key, Command::GetItem, deadline).await?;
             let Some(found) = found.filter(Found::is_current) else {
                 return Ok(None);
             };
@@ -261,16 +269,16 @@ impl Client {
         Err(self.contended(key))
     }
 
-    async fn store(&self, key: &Key, command: Command, pass: Pass) -> Result<bool> {
+    async fn store(&self, key: &Key, command: Command, deadline: Deadline) -> Result<bool> {
         Ok(matches!(
-            self.write(key.clone(), command, pass).await?,
+            self.write(key.clone(), command, deadline).await?,
             Reply::Done
         ))
     }
 
-    async fn find_current(&self, key: &Key, pass: Pass) -> Result<Option<Found>> {
+    async fn find_current(&self, key: &Key, deadline: Deadline) -> Result<Option<Found>> {
         Ok(self
-            .find(key, Command::GetMetadata, pass)
+            .find(key, Command::GetMetadata, deadline)
             .await?
             .filter(Found::is_current))
     }

@@ -8,9 +8,10 @@ use super::loading::Loading;
 use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::key::Key;
+use crate::server::{Found, Outcome, Reply};
 use crate::ttl::{Ttl, whole_seconds};
 use crate::value::{self, Decode, Encode, Raw};
-use crate::wire::{Command, Found, Outcome, Reply};
+use crate::wire::Command;
 
 /// How [`Client::fetch`] keeps a value fresh. A [`Ttl`] converts into one.
 ///
@@ -150,7 +151,7 @@ impl Client {
         let freshness = freshness.into();
         let interpret = |key: &Key, outcome| match outcome {
             Ok(Reply::Found(found))
-                if found.claim.is_none()
+                if found.lease.is_none()
                     && !found.is_placeholder()
                     && freshness.refresh_command(&found).is_none() =>
             {
@@ -163,7 +164,7 @@ impl Client {
         match self
             .shared
             .router
-            .run_then(key, freshness.lease_command(), self.pass(), interpret)
+            .run_then(key, freshness.lease_command(), self.deadline(), interpret)
             .await?
         {
             Ok(hit) => Ok(hit),

@@ -12,8 +12,10 @@ use super::running_loads::{Arrival, Loader};
 use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::key::Key;
+use crate::routing::Counting;
+use crate::server::{Found, Outcome, Reply};
 use crate::value::Raw;
-use crate::wire::{Command, Found, Mode, Op, Outcome, Reply, Token};
+use crate::wire::{Command, Mode, Op, Token};
 
 /// How often to look at a key that another process is loading.
 const QUICKEST_POLL: Duration = Duration::from_millis(2);
@@ -24,6 +26,7 @@ pub(super) struct Loading<'a> {
     freshness: Freshness,
     /// Whether another caller's finding that a key does not exist is an answer for this one.
     accepts_absence: bool,
+    counting: Counting,
     slots: Vec<Slot<'a>>,
 }
 
@@ -79,6 +82,7 @@ impl<'a> Loading<'a> {
             client,
             freshness,
             accepts_absence,
+            counting: Counting::First,
             slots: keys.into_iter().map(slot).collect(),
         }
     }
@@ -91,23 +95,26 @@ impl<'a> Loading<'a> {
             let mut loads = Vec::new();
             for (position, slot) in self.slots.iter().enumerate() {
                 match (&slot.state, &slot.key) {
-                    (State::Ask(command), Some(key)) => ops.push(Op {
-                        is_repeat: slot.waiting.is_some(),
-                        ..Op::at(position, key.clone(), command.clone())
-                    }),
+                    (State::Ask(command), Some(key)) => {
+                        ops.push(Op::at(position, key.clone(), command.clone()))
+                    }
                     (State::Load(_), _) => loads.push(position),
                     _ => {}
                 }
             }
             if !ops.is_empty() {
-                let client = self.client;
+                let (client, counting) = (self.client, self.counting);
                 ops.iter().for_each(|op| {
                     self.slots[op.position].state = State::Done(Err(Error::closed()))
                 });
                 let handle = |op: &Op, outcome| {
                     self.handle_outcome(op.position, &op.key, &op.command, outcome)
                 };
-                client.shared.router.run(ops, client.pass(), handle).await;
+                client
+                    .shared
+                    .router
+                    .run(ops, client.deadline(), counting, handle)
+                    .await;
             } else if !loads.is_empty() || !self.wait().await {
                 return loads;
             }
@@ -122,11 +129,12 @@ impl<'a> Loading<'a> {
         asked: &Command,
         outcome: Outcome,
     ) {
+        self.counting = Counting::Repeat;
         let loads = &self.client.shared.loads;
         let is_lease = matches!(asked, Command::Lease { .. });
         let load = |permit, loader| State::Load(Box::new(Load { permit, loader }));
         self.slots[position].state = match outcome {
-            Ok(Reply::Found(found)) if found.claim.is_some() => {
+            Ok(Reply::Found(found)) if found.lease.is_some() => {
                 let loader = loads.restart(key, Some(found.token));
                 load(Permit::Lease(found), loader)
             }
@@ -243,7 +251,7 @@ impl<'a> Loading<'a> {
             let Load { permit, loader } = &mut *landing[op.position].0;
             match (permit, outcome) {
                 (_, Err(error)) => tracing::debug!(%error, "a loaded value was not stored"),
-                (Permit::Lease(lease), Ok(Reply::Done)) => lease.spend_claim(),
+                (Permit::Lease(lease), Ok(Reply::Done)) => lease.spend_lease(),
                 // A delete may have slipped in between the check above and the store.
                 (_, Ok(Reply::Done)) if !loader.is_attached() => {
                     overtaken.push(Op::new(op.key.clone(), Command::Delete))
@@ -251,8 +259,12 @@ impl<'a> Loading<'a> {
                 _ => {}
             }
         };
-        router.run(ops, router.pass(), note).await;
-        router.run(overtaken, router.pass(), |_, _| ()).await;
+        router
+            .run(ops, router.deadline(), Counting::Repeat, note)
+            .await;
+        router
+            .run(overtaken, router.deadline(), Counting::Repeat, |_, _| ())
+            .await;
         for (load, value) in landing {
             let Load { permit, loader } = *load;
             drop(permit);

@@ -16,34 +16,37 @@ pub use read::{Cas, Item};
 pub(crate) use running_loads::RunningLoads;
 
 use crate::client::Client;
-use crate::connection::Pass;
+use crate::connection::Deadline;
 use crate::error::{Error, Result};
+use crate::fleet::VALUE_FLAGS;
 use crate::key::Key;
+use crate::routing::Counting;
+use crate::server::{Found, Outcome, Reply};
 use crate::ttl::Ttl;
 use crate::value::{self, Decode, Encode, Raw};
-use crate::wire::{Command, Found, Mode, Op, Outcome, Reply};
+use crate::wire::{Command, Mode, Op};
 
 impl Client {
     #[inline]
-    fn pass(&self) -> Pass {
-        self.shared.router.pass()
+    fn deadline(&self) -> Deadline {
+        self.shared.router.deadline()
     }
 
     /// Runs a command that may change a value. A load that began before it must not be joined
     /// by a later `fetch`.
     #[inline]
-    async fn write(&self, key: Key, command: Command, pass: Pass) -> Outcome {
+    async fn write(&self, key: Key, command: Command, deadline: Deadline) -> Outcome {
         self.shared.loads.detach(&key);
-        self.shared.router.run_one(key, command, pass).await
+        self.shared.router.run_one(key, command, deadline).await
     }
 
     /// The item or placeholder under `key`.
-    async fn find(&self, key: &Key, command: Command, pass: Pass) -> Result<Option<Found>> {
+    async fn find(&self, key: &Key, command: Command, deadline: Deadline) -> Result<Option<Found>> {
         Ok(
             match self
                 .shared
                 .router
-                .run_one(key.clone(), command, pass)
+                .run_one(key.clone(), command, deadline)
                 .await?
             {
                 Reply::Found(found) => Some(found),
@@ -71,6 +74,21 @@ impl Client {
         decoded.map_err(|error| self.shared.router.attribute(key, error))
     }
 
+    /// As [`decode`](Self::decode), but a value that `T` refuses is absent if it has upper flags.
+    /// Those are then most likely the stamp of a roster that has been lost.
+    #[inline]
+    fn decode_or_miss<T: Decode>(&self, key: &Key, stored: Raw) -> Result<Option<T>> {
+        if stored.flags > VALUE_FLAGS && self.shared.router.fleet.may_meet_stamps {
+            return Ok(self
+                .shared
+                .packing
+                .unpack(stored)
+                .and_then(value::decode)
+                .ok());
+        }
+        self.decode(key, stored).map(Some)
+    }
+
     /// Runs a batch, and answers in its order.
     async fn run_batch<T>(
         &self,
@@ -86,7 +104,10 @@ impl Client {
             self.shared.loads.detach(&op.key);
         }
         let answer = |op: &Op, outcome| results[op.position] = Some(interpret(&op.key, outcome));
-        self.shared.router.run(batch.ops, self.pass(), answer).await;
+        self.shared
+            .router
+            .run(batch.ops, self.deadline(), Counting::First, answer)
+            .await;
         results
             .into_iter()
             .map(|result| result.unwrap_or_else(|| Err(Error::closed())))

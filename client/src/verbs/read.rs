@@ -3,9 +3,10 @@
 use crate::client::Client;
 use crate::error::Result;
 use crate::key::Key;
+use crate::server::{Outcome, Reply};
 use crate::ttl::Ttl;
 use crate::value::{Decode, Raw};
-use crate::wire::{Command, Outcome, Reply, Token};
+use crate::wire::{Command, Token};
 
 /// In seconds. A longer time may be that of another touch, which has yet to undo itself.
 const LONGEST_RESTORED_LEASE: u64 = 120;
@@ -53,7 +54,7 @@ impl Client {
         let interpret = |key: &Key, outcome| self.value_of(key, outcome);
         self.shared
             .router
-            .run_then(self.key(key)?, Command::Get, self.pass(), interpret)
+            .run_then(self.key(key)?, Command::Get, self.deadline(), interpret)
             .await
     }
 
@@ -89,7 +90,7 @@ impl Client {
     /// Reads a value with its CAS token and remaining lifetime.
     pub async fn get_item<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<Item<T>>> {
         let key = self.key(key)?;
-        let found = self.find(&key, Command::GetItem, self.pass()).await;
+        let found = self.find(&key, Command::GetItem, self.deadline()).await;
         let Some(found) = self
             .error_as_miss(found)?
             .filter(|found| found.is_current())
@@ -97,11 +98,8 @@ impl Client {
             return Ok(None);
         };
         let (cas, ttl) = (Cas(found.token), found.ttl());
-        Ok(Some(Item {
-            value: self.decode(&key, found.raw)?,
-            cas,
-            ttl,
-        }))
+        let value = self.decode_or_miss(&key, found.raw)?;
+        Ok(value.map(|value| Item { value, cas, ttl }))
     }
 
     /// Reads a value and gives it a new lifetime.
@@ -112,9 +110,7 @@ impl Client {
     ) -> Result<Option<T>> {
         let key = self.key(key)?;
         let touched = self.touch_current(&key, ttl, true).await;
-        self.error_as_miss(touched)?
-            .map(|raw| self.decode(&key, raw))
-            .transpose()
+        (self.error_as_miss(touched)?).map_or(Ok(None), |raw| self.decode_or_miss(&key, raw))
     }
 
     /// Gives a value a new lifetime, and says whether there was one.
@@ -126,19 +122,19 @@ impl Client {
     }
 
     async fn touch_current(&self, key: &Key, ttl: Ttl, with_value: bool) -> Result<Option<Raw>> {
-        let (router, pass) = (&self.shared.router, self.pass());
+        let (router, deadline) = (&self.shared.router, self.deadline());
         let _open = router.hold_open();
         let touch = |ttl: Ttl, with_value| Command::Touch {
             exptime: ttl.exptime(),
             with_value,
         };
         match router
-            .run_one(key.clone(), touch(ttl, with_value), pass)
+            .run_one(key.clone(), touch(ttl, with_value), deadline)
             .await?
         {
             Reply::Found(found) if found.is_current() => Ok(Some(found.raw)),
-            // A lease must not outlive its loader for this. The connection has already
-            // discarded an invalidated value.
+            // A lease must not outlive its loader for this. An invalidated value is
+            // deleted when `found` is dropped.
             Reply::Found(found) if !found.stale => {
                 let left = found
                     .ttl()
@@ -148,14 +144,14 @@ impl Client {
                     .run_one(
                         key.clone(),
                         touch(Ttl::secs(left.min(LONGEST_RESTORED_LEASE)), false),
-                        pass,
+                        deadline,
                     )
                     .await?;
                 Ok(None)
             }
             // Without meta commands a touch brings no value.
             Reply::Done if with_value => Ok(self
-                .find(key, Command::Get, pass)
+                .find(key, Command::Get, deadline)
                 .await?
                 .map(|found| found.raw)),
             Reply::Done => Ok(Some(Raw::default())),
@@ -167,7 +163,7 @@ impl Client {
     fn value_of<T: Decode>(&self, key: &Key, outcome: Outcome) -> Result<Option<T>> {
         match outcome {
             Ok(Reply::Found(found)) if !found.is_placeholder() => {
-                self.decode(key, found.raw).map(Some)
+                self.decode_or_miss(key, found.raw)
             }
             Ok(_) => Ok(None),
             Err(error) => self.error_as_miss(Err(error)),

@@ -6,9 +6,10 @@ use super::Batch;
 use crate::client::Client;
 use crate::error::Result;
 use crate::key::Key;
+use crate::server::{Outcome, Reply};
 use crate::ttl::Ttl;
 use crate::value::Encode;
-use crate::wire::{Command, Mode, Outcome, Reply};
+use crate::wire::{Command, Mode};
 
 impl Client {
     /// Stores a value. If the server fails or refuses it, this client will not serve the key's
@@ -32,7 +33,7 @@ impl Client {
         let entry = self.set_entry(key, value, ttl);
         async move {
             let (key, command) = entry?;
-            self.write(key, command, self.pass()).await.map(drop)
+            self.write(key, command, self.deadline()).await.map(drop)
         }
     }
 
@@ -84,7 +85,7 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
-        self.write(self.key(key)?, Command::GetAndDelete, self.pass())
+        self.write(self.key(key)?, Command::GetAndDelete, self.deadline())
             .await
             .map(existed)
     }
@@ -110,7 +111,7 @@ impl Client {
         let command = Command::Invalidate {
             exptime: Ttl::from(grace).exptime(),
         };
-        self.write(self.key(key)?, command, self.pass())
+        self.write(self.key(key)?, command, self.deadline())
             .await
             .map(drop)
     }

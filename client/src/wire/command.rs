@@ -1,6 +1,6 @@
 //! What the client can ask of a server.
 
-use super::{Outcome, Reply};
+use super::Reply;
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::value::Raw;
@@ -10,25 +10,8 @@ use crate::value::Raw;
 pub(crate) struct Token {
     pub cas: u64,
     pub origin: u64,
-}
-
-/// The CAS up to which the items of one run of a server are leftovers. The default has none.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Level {
-    pub cas: u64,
-    pub origin: u64,
-}
-
-impl Level {
-    #[inline]
-    pub fn is_set(self) -> bool {
-        self.cas > 0
-    }
-
-    #[inline]
-    pub fn hides(self, token: Token) -> bool {
-        self.is_set() && token.origin == self.origin && token.cas <= self.cas
-    }
+    /// The number of the layout under which it was read. The wire leaves it zero.
+    pub layout: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +32,8 @@ pub(crate) enum Mode {
 pub(crate) enum Command {
     /// The value and flags, on a line shared with other gets.
     Get,
+    /// `Get`, with the CAS.
+    GetWithCas,
     /// The value and all that the server knows of it.
     GetItem,
     /// `GetItem` without the value.
@@ -89,16 +74,24 @@ pub(crate) enum Command {
     InvalidateIf(Token),
     /// Reads the server's CAS counter by storing an item that has already expired.
     ReadCounter,
+    /// How many connections and items the server has. It ignores its key.
+    Usage,
 }
 
 impl Command {
+    /// Can share a line with others.
+    #[inline]
+    pub fn is_get(&self) -> bool {
+        matches!(self, Command::Get | Command::GetWithCas)
+    }
+
     /// Changes no value.
     #[inline]
     pub fn is_read(&self) -> bool {
         use Command::*;
         matches!(
             self,
-            Get | GetItem | GetMetadata | Lease { .. } | Refresh { .. }
+            Get | GetWithCas | GetItem | GetMetadata | Lease { .. } | Refresh { .. } | Usage
         )
     }
 
@@ -169,20 +162,10 @@ pub(crate) enum Sent {
 pub(crate) struct Op {
     pub key: Key,
     pub command: Command,
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<Result<Reply<()>>>,
     pub sent: Sent,
     /// Its place in the caller's batch.
     pub position: usize,
-    /// The index of the server that routing chose.
-    pub owner: u32,
-    /// If there is one, a `Get` asks for the CAS.
-    pub floor: Level,
-    /// Its key is moving, so a miss is not the last word.
-    pub tentative: bool,
-    /// One command was tried and did not settle it.
-    pub needs_aid: bool,
-    /// Its caller has asked before, so it is no further hit or miss.
-    pub is_repeat: bool,
 }
 
 impl Op {
@@ -199,11 +182,6 @@ impl Op {
             outcome: None,
             sent: Sent::No,
             position,
-            owner: 0,
-            floor: Level::default(),
-            tentative: false,
-            needs_aid: false,
-            is_repeat: false,
         }
     }
 
@@ -215,7 +193,7 @@ impl Op {
 
     /// Only a runtime that is shutting down leaves an op without an outcome.
     #[inline]
-    pub fn take_outcome(&mut self) -> Result<Reply> {
+    pub fn take_outcome(&mut self) -> Result<Reply<()>> {
         self.outcome.take().unwrap_or_else(|| Err(Error::closed()))
     }
 }

@@ -2,9 +2,11 @@
 
 use bytes::Bytes;
 
-use super::{Command, Dialect, Found, Inbox, MAX_VALUE_LEN, Op, Outcome, Reply, Sent, Token};
+use super::{Command, Dialect, Found, Inbox, MAX_VALUE_LEN, Op, Outcome, Sent, Token, Usage};
 use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::value::Raw;
+
+type Reply = super::Reply<()>;
 
 const LINE_LIMIT: usize = 1024;
 
@@ -22,6 +24,8 @@ pub(crate) struct Decoder {
     origin: u64,
     /// The first half of a reply that has two.
     half: Option<Reply>,
+    /// What the lines of a `stats` reply have said so far.
+    usage: Usage,
 }
 
 impl Decoder {
@@ -30,6 +34,7 @@ impl Decoder {
             dialect,
             origin,
             half: None,
+            usage: Usage::default(),
         }
     }
 
@@ -46,6 +51,7 @@ impl Decoder {
             let line_len = line.len() + 2;
             let header = match op.sent {
                 Sent::Meta { opaque } => meta_header(line, opaque),
+                Sent::Classic if matches!(op.command, Command::Usage) => self.stats_line(line),
                 Sent::Classic => classic_header(line, &op.command),
                 _ => self.get_header(line, op),
             };
@@ -62,6 +68,10 @@ impl Decoder {
                         Some(reply) => reply,
                         None => return Ok(Step::NeedMore),
                     }
+                }
+                Some(Header::Statistic) => {
+                    inbox.consume(line_len);
+                    continue;
                 }
                 Some(Header::Later) => {
                     op.outcome = Some(Ok(Reply::Miss));
@@ -106,6 +116,20 @@ impl Decoder {
         (numbers.next().is_none() && self.half.is_none()).then_some(Header::Item(item))
     }
 
+    #[cold]
+    fn stats_line(&mut self, line: &[u8]) -> Option<Header> {
+        if line == b"END" {
+            return Some(Header::Plain(Reply::Usage(std::mem::take(&mut self.usage))));
+        }
+        let statistic = line.strip_prefix(b"STAT ")?;
+        if let Some(digits) = statistic.strip_prefix(b"curr_connections ") {
+            self.usage.connections = number(digits)?;
+        } else if let Some(digits) = statistic.strip_prefix(b"curr_items ") {
+            self.usage.items = number(digits)?;
+        }
+        Some(Header::Statistic)
+    }
+
     #[inline]
     fn read_item(
         &self,
@@ -146,12 +170,13 @@ impl Decoder {
             token: Token {
                 cas: item.cas,
                 origin: self.origin,
+                layout: 0,
             },
             len: item.len as u32,
             seconds_left: item.seconds_left,
             stale: item.stale,
             leased: item.won || item.taken,
-            claim: item.won.then(Box::default),
+            lease: item.won.then_some(()),
             ambiguous: item.classic && item.len == 0 && self.dialect.leases,
         })))
     }
@@ -222,6 +247,7 @@ enum Header {
     Item(ItemHeader),
     /// The line belongs to a later key of the same `get`.
     Later,
+    Statistic,
 }
 
 #[derive(Default)]

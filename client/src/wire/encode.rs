@@ -56,11 +56,11 @@ impl Encoder {
 
     #[inline]
     fn continues_line(&self, op: &Op, out: &Outbox) -> bool {
-        matches!(op.command, Command::Get)
+        op.command.is_get()
             && op.outcome.is_none()
             && self.dialect.meta
             && self.line_keys < LINE_KEYS
-            && (self.with_cas || !op.floor.is_set())
+            && (self.with_cas || matches!(op.command, Command::Get))
             && self
                 .line_start
                 .is_some_and(|start| out.added() - start < LINE_LIMIT)
@@ -80,10 +80,10 @@ impl Encoder {
         if op.outcome.is_some() {
             return;
         }
-        if let Command::Get = op.command {
+        if op.command.is_get() {
             if self.line_start.is_none() {
                 (self.line_start, self.line_keys) = (Some(out.added()), 0);
-                self.with_cas |= op.floor.is_set();
+                self.with_cas |= matches!(op.command, Command::GetWithCas);
                 out.put(if self.with_cas { b"gets" } else { b"get" });
             }
             out.put(b" ").put(op.key.bytes());
@@ -120,6 +120,7 @@ impl Encoder {
             {
                 unsupported("the server has no meta commands, or has CAS disabled")
             }
+            Command::Usage if !self.dialect.usage => unsupported("the server counts no clients"),
             _ => None,
         }
     }
@@ -129,7 +130,11 @@ impl Encoder {
         let key = op.key.bytes();
         let opaque = self.opaque;
         match op.command {
-            Command::Get | Command::Store { .. } | Command::Count { .. } => return None,
+            Command::Get
+            | Command::GetWithCas
+            | Command::Store { .. }
+            | Command::Count { .. }
+            | Command::Usage => return None,
             Command::GetItem => out.put(b"mg ").put(key).put(b" v f c t"),
             Command::GetMetadata => out.put(b"mg ").put(key).put(b" s f c t"),
             Command::Lease { exptime } => out
@@ -150,7 +155,7 @@ impl Encoder {
             Command::GetAndDelete => out
                 .put(b"mg ")
                 .put(key)
-                .number(b" s c O", opaque)
+                .number(b" s f c O", opaque)
                 .put(b"\r\nmd ")
                 .put(key),
             Command::Delete => out.put(b"md ").put(key),
@@ -193,6 +198,7 @@ impl Encoder {
                 .put(key)
                 .number(b" ", *delta),
             Command::Touch { exptime, .. } => out.put(b"touch ").put(key).number(b" ", *exptime),
+            Command::Usage => out.put(b"stats"),
             read if read.is_read() => {
                 out.put(b"gets ").put(key).put(b"\r\n");
                 return Sent::EndsLine;

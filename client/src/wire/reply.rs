@@ -1,26 +1,30 @@
 //! What a server can answer.
 
 use super::Token;
-use crate::error::Result;
 use crate::ttl::Ttl;
 use crate::value::Raw;
 
-pub(crate) type Outcome = Result<Reply>;
-
-pub(crate) enum Reply {
+/// `L` stands for a lease that was won. On the wire that is a bare fact, `()`.
+pub(crate) enum Reply<L> {
     Miss,
-    Found(Found),
+    Found(Found<L>),
     Done,
     /// The condition of a store was not met.
     Refused,
     Number(u64),
     NotNumeric,
-    /// Not sent, because the server list changed after the op was routed.
-    Rerouted,
+    Usage(Usage),
+}
+
+/// What a server says of itself.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub connections: u64,
+    pub items: u64,
 }
 
 /// An item, or the placeholder of a lease.
-pub(crate) struct Found {
+pub(crate) struct Found<L> {
     pub raw: Raw,
     pub token: Token,
     /// The stored length, known even when the value was not asked for.
@@ -31,12 +35,12 @@ pub(crate) struct Found {
     /// Someone, perhaps this caller, holds the right to load it.
     pub leased: bool,
     /// This caller holds that right.
-    pub claim: Option<Box<Claim>>,
+    pub lease: Option<L>,
     /// An empty hit of a classic read, which may be a placeholder.
     pub ambiguous: bool,
 }
 
-impl Found {
+impl<L> Found<L> {
     #[inline]
     pub fn is_placeholder(&self) -> bool {
         self.len == 0 && (self.leased || self.stale)
@@ -52,26 +56,29 @@ impl Found {
         self.seconds_left
             .map(|left| u64::try_from(left).map_or(Ttl::NEVER, Ttl::secs))
     }
-
-    /// The lease was used up, so there is nothing to give back.
-    pub fn spend_claim(&mut self) {
-        if let Some(mut claim) = self.claim.take() {
-            claim.give_back = None;
-        }
-    }
 }
 
-/// The right to load an item. Dropping it gives the right back, so a caller that fails, panics
-/// or is cancelled at any point leaves nobody waiting.
-#[derive(Default)]
-pub(crate) struct Claim {
-    pub give_back: Option<Box<dyn FnOnce() + Send + Sync>>,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if let Some(give_back) = self.give_back.take() {
-            give_back();
+impl Reply<()> {
+    /// Puts what `hold` returns in the place of a lease that was won.
+    #[inline]
+    pub fn with_lease<L>(self, hold: impl FnOnce() -> L) -> Reply<L> {
+        match self {
+            Reply::Found(found) => Reply::Found(Found {
+                lease: found.lease.map(|()| hold()),
+                raw: found.raw,
+                token: found.token,
+                len: found.len,
+                seconds_left: found.seconds_left,
+                stale: found.stale,
+                leased: found.leased,
+                ambiguous: found.ambiguous,
+            }),
+            Reply::Miss => Reply::Miss,
+            Reply::Done => Reply::Done,
+            Reply::Refused => Reply::Refused,
+            Reply::Number(number) => Reply::Number(number),
+            Reply::NotNumeric => Reply::NotNumeric,
+            Reply::Usage(usage) => Reply::Usage(usage),
         }
     }
 }

@@ -108,7 +108,7 @@ const MIXED_REPLY: &[u8] =
 fn neighbouring_gets_share_a_line() {
     assert_eq!(
         encode(&mut mixed_ops(), Dialect::MODERN),
-        "get a b c\r\nset d 0 5 1\r\nv\r\nmg e v f c N9 t O0\r\nmg f s c O1\r\nmd f O1\r\nincr g 2\r\nget h\r\n"
+        "get a b c\r\nset d 0 5 1\r\nv\r\nmg e v f c N9 t O0\r\nmg f s f c O1\r\nmd f O1\r\nincr g 2\r\nget h\r\n"
     );
 }
 

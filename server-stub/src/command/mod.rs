@@ -14,6 +14,11 @@ pub(crate) const LONGEST_KEY: usize = 250;
 pub(crate) const UNKNOWN: &str = "ERROR";
 pub(crate) const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format";
 
+/// Whether `key` is that of a memshard client's roster, which it polls in the background.
+pub(crate) fn is_roster(key: &[u8]) -> bool {
+    key.starts_with(b"memshard:own:roster:")
+}
+
 /// A command, or the error line that answers it.
 type Parsed<T = Command> = Result<T, &'static str>;
 
@@ -125,9 +130,9 @@ impl Request {
 }
 
 impl Command {
-    pub fn has_key(&self, wanted: &[u8]) -> bool {
+    pub fn has_key(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
         match self {
-            Self::Get(get) => words(&get.keys).any(|key| key == wanted),
+            Self::Get(get) => words(&get.keys).any(is_wanted),
             Self::Store(Store { key, .. })
             | Self::TooLarge(Store { key, .. })
             | Self::Delete { key }
@@ -135,7 +140,7 @@ impl Command {
             | Self::Touch { key, .. }
             | Self::MetaGet(Meta { key, .. })
             | Self::MetaDelete(Meta { key, .. })
-            | Self::MetaCount(Meta { key, .. }, _) => key == wanted,
+            | Self::MetaCount(Meta { key, .. }, _) => is_wanted(key),
             _ => false,
         }
     }

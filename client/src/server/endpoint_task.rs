@@ -11,6 +11,7 @@ use memshard_ring::Picker;
 use tokio::time::{Instant, sleep};
 
 use super::fence::Fence;
+use super::state::State;
 use crate::connection::{Backlog, End, Event, Pipeline, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{Boot, Dialer, Opened};
@@ -19,6 +20,7 @@ use crate::net::{Boot, Dialer, Opened};
 const MAX_FRUITLESS: u32 = 4;
 
 pub(super) struct EndpointTask {
+    state: Arc<State>,
     backlog: Backlog,
     dialer: Dialer,
     health: Health,
@@ -29,12 +31,14 @@ pub(super) struct EndpointTask {
 
 impl EndpointTask {
     pub fn new(
+        state: Arc<State>,
         queue: Arc<Queue>,
         dialer: Dialer,
         address: String,
         balancer: Option<(Arc<Picker>, usize)>,
     ) -> EndpointTask {
         EndpointTask {
+            state,
             backlog: Backlog::new(queue.clone()),
             dialer,
             health: Health {
@@ -87,7 +91,7 @@ impl EndpointTask {
                     failure
                         .iter()
                         .for_each(|error| self.health.mark_down(error));
-                    let standing = self.backlog.queue.ledger.fences.clone();
+                    let standing = self.state.fences.clone();
                     self.fence = pipeline
                         .abandon(&end, &mut self.backlog)
                         .map(|left| Fence::raise(left, standing));
@@ -104,9 +108,8 @@ impl EndpointTask {
     async fn wait_to_redial(&mut self, failure: Option<Error>) -> bool {
         let Some(error) = failure else {
             // A server that closes idle connections is left alone until there is work.
-            let journal = &self.backlog.queue.ledger.journal;
             return self.fence.is_some()
-                || journal.len() > 0
+                || self.state.pending_deletes.len() > 0
                 || poll_fn(|cx| self.backlog.poll_calls(cx)).await;
         };
         self.health.mark_down(&error);
@@ -119,7 +122,7 @@ impl EndpointTask {
 
     /// Dials, expiring the calls that wait meanwhile. `None` if the client has closed.
     async fn open(&mut self) -> Option<Result<Opened>> {
-        let ledger = self.backlog.queue.ledger.clone();
+        let peer = self.backlog.queue.peer.clone();
         let began = Instant::now();
         let mut opening = pin!(async {
             let opened = self.dialer.open().await?;
@@ -133,12 +136,12 @@ impl EndpointTask {
                 biased;
                 opened = &mut opening => return Some(opened),
                 () = finished(&self.backlog) => return None,
-                () = sleep(ledger.tick()) => {}
+                () = sleep(peer.tick()) => {}
             }
             let waited = began.elapsed();
             self.backlog
-                .expire(Instant::now(), waited >= ledger.timeout / 8, || {
-                    if ledger.is_stall(waited, true) {
+                .expire(Instant::now(), waited >= peer.timeout / 8, || {
+                    if peer.is_stall(waited, true) {
                         self.health
                             .mark_down(&Error::new(ErrorKind::Timeout, "connecting timed out"));
                     }
@@ -147,25 +150,24 @@ impl EndpointTask {
     }
 
     fn adopt(&mut self, opened: Opened) -> Pipeline {
-        let ledger = self.backlog.queue.ledger.clone();
+        let state = &self.state;
         let is_first = !std::mem::replace(&mut self.connected_before, true);
         if !is_first {
-            ledger.statistics.reconnects.fetch_add(1, Ordering::Relaxed);
+            state.statistics.reconnects.fetch_add(1, Ordering::Relaxed);
         }
-        if let Some(boot) = opened.boot.filter(|_| !ledger.several_endpoints)
+        if let Some(boot) = opened.boot.filter(|_| !state.several_endpoints)
             && self
                 .boot
                 .replace(boot)
                 .map_or(is_first, |before| boot.is_restart_of(before))
         {
-            ledger
-                .boot
-                .store(boot.pid << 32 ^ boot.started, Ordering::Release);
-            ledger.highest_floor.store(0, Ordering::Release);
+            state.restarted(boot.pid << 32 ^ boot.started);
         }
         tracing::debug!(server = self.health.address, dialect = ?opened.dialect, "connected");
         self.health.mark_up();
-        Pipeline::new(opened.stream, opened.dialect, ledger)
+        state.connected(opened.dialect);
+        let peer = self.backlog.queue.peer.clone();
+        Pipeline::new(opened.stream, opened.dialect, state.origin(), peer)
     }
 
     /// A firewall may have forgotten the connection, or the server may just be slow. So a
@@ -216,7 +218,7 @@ impl Health {
                 format!("the server is down: {}", cause.message()),
             ),
         };
-        self.queue.refuse(Some(refusal.on(&self.queue.ledger.name)));
+        self.queue.refuse(Some(refusal.on(&self.queue.peer.name)));
         if self.down_since.is_none() {
             self.down_since = Some(Instant::now());
             self.balancer
@@ -238,7 +240,6 @@ impl Health {
                 .for_each(|(picker, index)| picker.set_down(*index, false));
             tracing::info!(server = self.address, outage = ?since.elapsed(), "server is up");
         }
-        self.queue.ledger.journal.work.notify_one();
     }
 
     /// Grows with the outage. Trying again sooner does not mend a wrong password or certificate.

@@ -1,0 +1,94 @@
+//! What the keeper's task and the calls share.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::view::View;
+use crate::server::Server;
+
+pub(crate) type LiveView = View<Arc<Server>>;
+
+impl LiveView {
+    /// Each server that calls may use, once.
+    pub fn distinct_servers(&self) -> Vec<Arc<Server>> {
+        let mut seen = HashSet::new();
+        let in_force = self
+            .slots_in_force()
+            .iter()
+            .map(|slot| &self.servers[*slot]);
+        let servers = in_force.chain(&self.servers).flatten();
+        servers
+            .filter(|server| seen.insert(Arc::as_ptr(server)))
+            .cloned()
+            .collect()
+    }
+}
+
+pub(crate) struct Published {
+    pub(super) view: ArcSwap<LiveView>,
+    /// Notified whenever the keeper has learnt something.
+    pub news: Notify,
+    /// Notified when the list should be discovered again.
+    pub doubts: Arc<Notify>,
+    pub(super) wake_keeper: Notify,
+    demand: Mutex<Option<Instant>>,
+    has_connected: AtomicBool,
+}
+
+impl Published {
+    pub(super) fn new(view: LiveView) -> Published {
+        Published {
+            view: ArcSwap::from_pointee(view),
+            news: Notify::new(),
+            doubts: Arc::default(),
+            wake_keeper: Notify::new(),
+            demand: Mutex::new(None),
+            has_connected: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub fn view(&self) -> Arc<LiveView> {
+        self.view.load_full()
+    }
+
+    /// Asks for a poll that begins at or after `moment`.
+    pub fn demand_poll(&self, moment: Instant) {
+        let mut demand = self.demand.lock();
+        *demand = (*demand).max(Some(moment));
+        self.wake_keeper.notify_one();
+    }
+
+    pub(super) fn take_demand(&self) -> Option<Instant> {
+        self.demand.lock().take()
+    }
+
+    /// Ends the lease at once, since calls may use the new connection before the keeper runs.
+    pub(super) fn note_connection(&self) {
+        self.has_connected.store(true, Ordering::SeqCst);
+        let view = self.view.load();
+        if !view.is_shared() {
+            view.set_polled_at(None);
+        }
+        self.wake_keeper.notify_one();
+    }
+
+    pub(super) fn take_connection(&self) -> bool {
+        self.has_connected.swap(false, Ordering::SeqCst)
+    }
+
+    /// Renews the lease, unless a connection has been made that the keeper has yet to hear of.
+    pub(super) fn renew(&self, polled_at: Option<Instant>) {
+        let view = self.view.load();
+        view.set_polled_at(polled_at);
+        if self.has_connected.load(Ordering::SeqCst) {
+            view.set_polled_at(None);
+        }
+    }
+}

@@ -1,0 +1,533 @@
+//! One process's part in keeping the roster, as a state machine. It is handed the time and the
+//! servers' answers, and returns the requests to send. docs/roster.md has the rules in words.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::election::elect;
+use super::format::Stored;
+use super::plan::{Circumstances, Plan, Settings, plan, wait_at_stage};
+use super::polls::{Answer, Polls, Reach, Request};
+use super::role::{Config, Role};
+use super::roster::{Roster, Stage};
+use super::server_list::{Id, ServerList, name_some};
+use super::timing::{FREEZE, LEASE, POLL};
+
+/// How often the roster is read while a change is under way.
+const QUICK_POLL: Duration = Duration::from_millis(250);
+/// How often a process that is alone looks whether its own calls have finished.
+const QUIET_CHECK: Duration = Duration::from_millis(2);
+/// How soon a proposal is made again after an objection, before jitter.
+const RETRY: Duration = Duration::from_millis(1500);
+const STRANGER_RETRY: Duration = Duration::from_secs(10);
+/// A longer gap between two polls is a pause of this process, or of its network.
+const PAUSE: Duration = Duration::from_secs(5);
+
+/// What only the running client knows.
+pub(crate) trait Surroundings {
+    fn is_down(&self, server: &Id) -> bool;
+
+    /// Whether every call that began under an earlier stage has ended.
+    fn is_quiet(&self) -> bool;
+}
+
+/// How far this process's own list has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// No roster has been read or started yet.
+    Starting,
+    /// No server answers.
+    Unreachable,
+    /// Some calls must wait for the change, because they need a server that this process lacks.
+    Blocked,
+    UnderWay,
+    /// It is in force, or only other processes can let it be.
+    Done,
+}
+
+pub(crate) struct Rules {
+    settings: Settings,
+    config: Config,
+    /// The list to start a roster with, if that is not the present one.
+    previous: Option<Arc<ServerList>>,
+    stored: Option<Arc<Stored>>,
+    role: Role,
+    polls: Polls,
+    rng: fastrand::Rng,
+    /// Rises whenever calls need a new view.
+    edition: u64,
+    pub is_shared: bool,
+    /// It has had every server in force, so any that it lacks came without it.
+    has_been_complete: bool,
+    /// Its list may be out of date, and its discovery source should be asked.
+    has_doubts: bool,
+    held_up_since: Option<Instant>,
+    propose_from: Option<Instant>,
+    /// Since when it has been looking for a roster that no server has.
+    searching_since: Option<Instant>,
+    /// It has made a step that every server should get, not only the witnesses.
+    reach: Reach,
+    /// The step at which the change that it has announced will be complete.
+    announced: Option<u64>,
+    wanted_poll: Option<Instant>,
+    last_confirmed: Option<Instant>,
+    down_since: BTreeMap<Id, Instant>,
+    /// When it first saw each open handover, by the number of its layout.
+    opened_at: BTreeMap<u64, Instant>,
+    awaits_quiet: bool,
+}
+
+impl Rules {
+    pub fn new(
+        settings: Settings,
+        list: Arc<ServerList>,
+        previous: Option<Arc<ServerList>>,
+    ) -> Rules {
+        let mut rng = fastrand::Rng::with_seed(settings.seed);
+        let mut rules = Rules {
+            settings,
+            config: Config {
+                known: previous.iter().flat_map(|it| it.ids()).cloned().collect(),
+                list: list.clone(),
+                next: None,
+                replaced: BTreeMap::new(),
+                unplaceable: BTreeSet::new(),
+            },
+            previous,
+            stored: None,
+            role: Role::default(),
+            polls: Polls::starting_at(rng.usize(..1 << 20)),
+            rng,
+            edition: 0,
+            is_shared: false,
+            has_been_complete: false,
+            has_doubts: false,
+            held_up_since: None,
+            propose_from: None,
+            searching_since: None,
+            reach: Reach::Usual,
+            announced: None,
+            wanted_poll: None,
+            last_confirmed: None,
+            down_since: BTreeMap::new(),
+            opened_at: BTreeMap::new(),
+            awaits_quiet: false,
+        };
+        rules.configure(list, None);
+        rules
+    }
+
+    pub fn configure(&mut self, list: Arc<ServerList>, next: Option<Arc<ServerList>>) {
+        if list.digest != self.config.list.digest {
+            (self.held_up_since, self.propose_from) = (None, None);
+        }
+        (self.config.list, self.config.next) = (list, next);
+        let listed: Vec<Id> = self.config.listed().into_iter().cloned().collect();
+        self.config.known.extend(listed);
+        self.polls.round_at = None;
+        self.polls.forget_usage();
+        self.review();
+    }
+
+    /// Notes that `id` has another address, which may be that of another machine.
+    pub fn readdress(&mut self, id: &Id, is_another_machine: bool) {
+        self.polls.forget(id);
+        if let Some(stored) = self.stored.as_ref().filter(|_| is_another_machine) {
+            let number = stored.roster.history.in_force().number;
+            self.config.replaced.insert(id.clone(), number);
+        }
+    }
+
+    /// The digests of the roster's lists that this process has no scheme for.
+    pub fn set_unplaceable(&mut self, digests: BTreeSet<u64>) {
+        if digests != self.config.unplaceable {
+            self.config.unplaceable = digests;
+            self.review();
+        }
+    }
+
+    /// A connection has been made. While it was gone, another process may have found itself alone
+    /// and changed the layout without waiting, so the lease ends here.
+    pub fn handle_connection(&mut self) {
+        self.polls.void_answers();
+    }
+
+    /// A call needs a poll that began at or after `moment`.
+    pub fn handle_demand(&mut self, moment: Instant) {
+        self.wanted_poll = self.wanted_poll.max(Some(moment));
+    }
+
+    pub fn handle_answer(&mut self, now: Instant, server: &Id, answer: Answer) {
+        self.polls.record(now, server, answer, self.stored.as_ref());
+        let (Some(ours), Some(reading)) = (&self.stored, self.polls.reading(server)) else {
+            return;
+        };
+        let Some(theirs) = reading
+            .roster
+            .as_ref()
+            .filter(|it| it.digest != ours.digest)
+        else {
+            return;
+        };
+        let winner = if theirs.roster.origin == ours.roster.origin {
+            std::cmp::max_by_key(ours, theirs, |it| it.version())
+        } else {
+            let held = self
+                .polls
+                .of_witnesses()
+                .filter_map(|it| it.roster.as_ref());
+            elect(held, Some(ours), &self.config, None).map_or(ours, |winner| winner.roster)
+        };
+        if winner.digest != ours.digest {
+            self.adopt(now, winner.clone());
+        }
+    }
+
+    /// Decides what to do at `now`. Call it after each event and at [`next_wake`](Self::next_wake),
+    /// and again if it has changed the [`edition`](Self::edition). A view of the new edition must
+    /// be in place before the second call, whose requests let other processes act on it.
+    pub fn advance(&mut self, now: Instant, around: &impl Surroundings) -> Vec<Request> {
+        let edition = self.edition;
+        if self.is_round_due(now) {
+            self.start_round(now, around);
+        }
+        match self.stored.clone() {
+            None => self.search(now, around),
+            Some(stored) => {
+                let is_behind = behind(&stored, &self.config, self.settings, &self.polls);
+                self.polls.conclude(now, &stored, is_behind);
+                if self.polls.confirmed_at.is_some_and(|at| now <= at + LEASE) {
+                    self.decide(now, &stored, around);
+                }
+            }
+        }
+        if self.edition != edition || self.is_shared {
+            return Vec::new();
+        }
+        let Some(stored) = &self.stored else {
+            return self.polls.requests(now, None, true, |_, _| false);
+        };
+        let asks_usage = match stored.roster.stage {
+            Stage::Proposed(digest) => digest == self.config.list.digest && !self.role.is_stranger,
+            _ => stored.roster.next().is_some(),
+        };
+        let is_behind = behind(stored, &self.config, self.settings, &self.polls);
+        self.polls
+            .requests(now, Some(stored), asks_usage, is_behind)
+    }
+
+    pub fn next_wake(&self, now: Instant) -> Instant {
+        let quiet_check = self.awaits_quiet.then(|| now + QUIET_CHECK);
+        let others = self.polls.next_timeout(now).into_iter().chain(quiet_check);
+        others.fold(self.next_round().unwrap_or(now), Instant::min)
+    }
+
+    /// `None` is at once.
+    fn next_round(&self) -> Option<Instant> {
+        let last = self.polls.round_at?;
+        let stage = self.stored.as_ref().map(|stored| &stored.roster.stage);
+        let usual = last + if self.is_at_rest() { POLL } else { QUICK_POLL };
+        let waited = (self.polls.everywhere_since.zip(stage))
+            .and_then(|(since, stage)| Some(since + wait_at_stage(stage)?));
+        let frozen = matches!(stage, Some(Stage::Frozen(_))).then(|| last + FREEZE / 8);
+        let moments = [waited, frozen, self.propose_from].into_iter().flatten();
+        Some(moments.filter(|at| *at > last).fold(usual, Instant::min))
+    }
+
+    fn is_round_due(&self, now: Instant) -> bool {
+        self.next_round().is_none_or(|at| at <= now) || self.wanted_poll > self.polls.round_at
+    }
+
+    fn start_round(&mut self, now: Instant, around: &impl Surroundings) {
+        self.wanted_poll = None;
+        // Without a roster there is no telling which servers are in force.
+        let is_searching = self.stored.is_none() && self.searching_since.is_some();
+        let reach = std::mem::replace(&mut self.reach, Reach::Usual);
+        let reach = if is_searching {
+            Reach::EveryServer
+        } else {
+            reach
+        };
+        self.polls.start_round(now, reach, |id| around.is_down(id));
+    }
+
+    /// Finds the fleet's roster, or starts one.
+    fn search(&mut self, now: Instant, around: &impl Surroundings) {
+        let (polls, previous) = (&self.polls, self.previous.as_ref());
+        let has_heard_all = polls.has_heard_targets(now);
+        let held = polls.of_targets().filter_map(|it| it.roster.as_ref());
+        if let Some(winner) = elect(held, None, &self.config, previous.map(|it| it.digest)) {
+            if has_heard_all || winner.votes * 2 > polls.target_count() {
+                self.adopt(now, winner.roster.clone());
+            }
+            return;
+        }
+        if !has_heard_all || polls.of_targets().next().is_none() {
+            return;
+        }
+        let since = *self.searching_since.get_or_insert(now);
+        if polls.target_count() < self.config.known.len() {
+            return self.start_round(now, around);
+        }
+        if self.settings.may_be_shared && polls.of_targets().any(|it| it.is_unsupported) {
+            self.is_shared = true;
+            return;
+        }
+        // The servers may have lost a roster that a running process is about to put back.
+        let is_in_use = (polls.of_targets().filter_map(|it| it.usage))
+            .any(|usage| usage.connections > 1 && usage.items > 0);
+        if !is_in_use || now >= since + POLL + QUICK_POLL * 2 {
+            let first = self.previous.clone().unwrap_or(self.config.list.clone());
+            self.reach = Reach::EveryServer;
+            self.adopt(now, Arc::new(Stored::new(Roster::new(first))));
+        }
+    }
+
+    fn decide(&mut self, now: Instant, stored: &Arc<Stored>, around: &impl Surroundings) {
+        let confirmed = self.polls.confirmed_at;
+        let gap = (confirmed.zip(self.last_confirmed)).map(|(new, old)| new.duration_since(old));
+        self.last_confirmed = self.last_confirmed.max(confirmed);
+        if gap.is_some_and(|gap| gap > LEASE) {
+            // Servers that were down while no poll got through say nothing about themselves.
+            self.down_since.clear();
+        }
+        if gap.is_some_and(|gap| gap > PAUSE) {
+            self.has_doubts = true;
+            self.held_up_since = self.held_up_since.map(|_| now);
+        }
+        if gap != Some(Duration::ZERO) {
+            let watched = self.role.dropped.iter().chain(&self.role.sources);
+            let down = watched.filter(|id| around.is_down(id));
+            let since = |id: &Id| (id.clone(), self.down_since.get(id).copied().unwrap_or(now));
+            self.down_since = down.map(since).collect();
+        }
+        let is_alone = wait_at_stage(&stored.roster.stage).is_some() && self.polls.is_alone(stored);
+        let is_quiet = is_alone && around.is_quiet();
+        self.awaits_quiet = is_alone && !is_quiet;
+        let elapsed = |since: Instant| now.duration_since(since);
+        let circumstances = Circumstances {
+            settings: &self.settings,
+            config: &self.config,
+            role: &self.role,
+            seen_for: (confirmed.zip(self.polls.everywhere_since))
+                .and_then(|(confirmed, since)| confirmed.checked_duration_since(since)),
+            is_alone: is_quiet,
+            is_left_behind: self.role.has_old_list || self.has_been_complete,
+            held_up_for: self.held_up_since.map(elapsed),
+            may_propose: self.propose_from.is_none_or(|at| now >= at),
+            down_for: self
+                .down_since
+                .iter()
+                .map(|(id, since)| (id, elapsed(*since)))
+                .collect(),
+            open_for: &|number| self.opened_at.get(&number).copied().map(elapsed),
+            is_down: &|id| around.is_down(id),
+        };
+        let roster = &stored.roster;
+        let edited = match plan(roster, &circumstances) {
+            Plan::Wait => return self.forget_unused_servers(),
+            Plan::Advance => roster.advanced(),
+            Plan::Revise(stage) => Some(roster.revised(stage)),
+            Plan::Announce(next) => {
+                (self.reach, self.announced) = (Reach::EveryServer, Some(roster.step + 3));
+                Some(roster.announcing(next, self.rng.u16(..)))
+            }
+        };
+        if let Some(edited) = edited {
+            self.adopt(now, Arc::new(Stored::new(edited)));
+        }
+    }
+
+    fn forget_unused_servers(&mut self) {
+        let unused = &self.role.unused;
+        // They are told of the last step first, for the sake of a process that knows only them.
+        if !unused.is_empty()
+            && self.polls.everywhere_since.is_some()
+            && !unused.iter().any(|id| self.polls.is_awaited(id))
+        {
+            self.config.known.retain(|id| !unused.contains(id));
+            self.review();
+        }
+    }
+
+    fn adopt(&mut self, now: Instant, stored: Arc<Stored>) {
+        let old = self.stored.replace(stored.clone());
+        let (new, old) = (&stored.roster, old.as_ref().map(|old| &old.roster));
+        self.polls.everywhere_since = None;
+        let is_revision =
+            old.is_some_and(|old| old.history == new.history && old.next() == new.next());
+        if let Some(old) = old.filter(|_| is_revision) {
+            self.note_objection(now, &old.stage, &new.stage);
+        }
+        if is_revision && old.is_some_and(|old| old.step == new.step) {
+            return;
+        }
+        if self.announced.take_if(|step| *step <= new.step).is_some() {
+            self.reach = Reach::EveryServer;
+        }
+        self.polls.round_at = None;
+        let open = new
+            .history
+            .layouts
+            .iter()
+            .filter(|it| it.handover.is_some());
+        let since = |number| (number, self.opened_at.get(&number).copied().unwrap_or(now));
+        self.opened_at = open.map(|layout| since(layout.number)).collect();
+        let was_stranger = self.role.is_stranger;
+        self.review();
+        if self.role.is_stranger && !was_stranger {
+            self.propose_from = Some(now + STRANGER_RETRY / 2);
+            let in_force = name_some(new.history.in_force().list.ids());
+            tracing::warn!(
+                in_force,
+                "this client lists too few of its fleet's servers to take part, and goes by its own list; \
+                 if it is another application, give it a name with Builder::fleet"
+            );
+        }
+        self.has_doubts |= !self.role.lacking.is_empty();
+    }
+
+    fn note_objection(&mut self, now: Instant, before: &Stage, after: &Stage) {
+        let ours = self.config.list.digest;
+        let why = match (before, after) {
+            (_, Stage::Objected(digest, why)) if *digest == ours => why,
+            (Stage::Proposed(was), after) if *was == ours && after != before => {
+                "another process wants another list"
+            }
+            _ => return,
+        };
+        let retry = if self.role.is_stranger {
+            STRANGER_RETRY
+        } else {
+            RETRY
+        };
+        self.propose_from = Some(now + retry + RETRY.mul_f64(self.rng.f64() / 3.0));
+        if self.held_up_since.is_none() {
+            self.held_up_since = Some(now);
+            self.edition += 1;
+            if !self.role.is_stranger {
+                tracing::info!(
+                    why,
+                    "a change of servers is held up until every process lists them; \
+                     if that process is another application, keep the two apart with Builder::fleet"
+                );
+            }
+        }
+    }
+
+    /// Works out again what follows from the roster and the configuration.
+    fn review(&mut self) {
+        self.edition += 1;
+        let Some(stored) = &self.stored else {
+            return self.polls.set_servers(&self.config.known, |_| true);
+        };
+        let roster = &stored.roster;
+        self.config.settle_replacements(roster);
+        self.role = self.config.role(roster);
+        self.has_been_complete |= self.role.lacking.is_empty();
+        if self.role.is_stranger {
+            self.config.replaced.clear();
+        }
+        let coming = roster.next().unwrap_or(&roster.history).in_force();
+        if self.config.accepts(coming.list.digest) {
+            (self.held_up_since, self.propose_from) = (None, None);
+        }
+        let in_force: BTreeSet<&Id> = roster.history.in_force().list.ids().collect();
+        self.polls
+            .set_servers(&self.config.known, |id| in_force.contains(id));
+    }
+
+    pub fn edition(&self) -> u64 {
+        self.edition
+    }
+
+    pub fn roster(&self) -> Option<&Roster> {
+        self.stored.as_ref().map(|stored| &stored.roster)
+    }
+
+    /// When the latest poll began that confirms the roster.
+    pub fn confirmed_at(&self) -> Option<Instant> {
+        self.polls.confirmed_at
+    }
+
+    /// This process's list, if it goes by that and not by the roster.
+    pub fn own_list(&self) -> Option<&Arc<ServerList>> {
+        self.role.is_stranger.then_some(&self.config.list)
+    }
+
+    /// Whether calls that need a server which this process lacks would wait in vain.
+    pub fn is_held_up(&self) -> bool {
+        self.settings.is_passive || (self.held_up_since.is_some() && !self.role.lacking.is_empty())
+    }
+
+    pub fn knows(&self, id: &Id) -> bool {
+        self.config.known.contains(id)
+    }
+
+    pub fn can_use(&self, id: &Id) -> bool {
+        self.config.can_use(id)
+    }
+
+    /// Whether the roster may stay as it is for any length of time.
+    pub fn is_at_rest(&self) -> bool {
+        match &self.stored {
+            Some(stored) => {
+                wait_at_stage(&stored.roster.stage).is_none() && self.down_since.is_empty()
+            }
+            None => self.searching_since.is_none(),
+        }
+    }
+
+    /// Whether the discovery source should be asked again. It says so once.
+    pub fn take_doubts(&mut self) -> bool {
+        std::mem::take(&mut self.has_doubts)
+    }
+
+    pub fn progress(&self) -> Progress {
+        if self.polls.reaches_none() {
+            return Progress::Unreachable;
+        }
+        let Some(roster) = self.roster().filter(|_| self.polls.confirmed_at.is_some()) else {
+            return Progress::Starting;
+        };
+        let is_in_force = self.config.accepts(roster.history.in_force().list.digest)
+            && roster
+                .next()
+                .is_none_or(|next| self.config.accepts(next.in_force().list.digest))
+            && self.config.replaced.is_empty()
+            && self.polls.everywhere_since.is_some();
+        let is_stuck =
+            self.role.is_stranger || self.settings.is_passive || self.held_up_since.is_some();
+        match is_in_force || is_stuck {
+            true => Progress::Done,
+            false if self.role.lacking.is_empty() => Progress::UnderWay,
+            false => Progress::Blocked,
+        }
+    }
+}
+
+/// Says whether `ours` is to replace what a server holds.
+fn behind<'a>(
+    ours: &'a Stored,
+    config: &'a Config,
+    settings: Settings,
+    polls: &Polls,
+) -> impl Fn(&Id, Option<&Stored>) -> bool + use<'a> {
+    let (roster, has_voted) = (&ours.roster, polls.has_heard_witnesses());
+    move |id, theirs| match theirs {
+        _ if settings.is_passive && roster.step == 0 => false,
+        None => true,
+        Some(theirs) if theirs.roster.origin == roster.origin => theirs.version() < ours.version(),
+        // Two applications that share a few servers would otherwise take turns for ever.
+        Some(theirs) => {
+            let coming = roster.next().unwrap_or(&roster.history).in_force();
+            has_voted
+                && coming.list.ids().any(|member| member == id)
+                && (roster.next().is_some()
+                    || config.knows_half(&theirs.roster.history.in_force().list))
+        }
+    }
+}

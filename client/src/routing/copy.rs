@@ -1,0 +1,124 @@
+//! Bringing a key's value from an earlier owner to the present one.
+//!
+//! Every copy that counts has the same value, because a write removes all the others before it
+//! touches the owner's. So it does not matter which earlier owner is asked.
+
+use super::call::{Call, Routed};
+use super::environment::Environment;
+use crate::error::{Effect, Error, ErrorKind};
+use crate::fleet::{Slot, Source, Trust, VALUE_FLAGS};
+use crate::server::{Found, Reply};
+use crate::ttl::Ttl;
+use crate::wire::{Command, Mode};
+
+/// Seconds for a placeholder that only has to outlast a copy.
+const PLACEHOLDER_SECONDS: u32 = 5;
+
+pub(super) enum Copied {
+    /// The owner has this value now.
+    Value(Found),
+    /// No earlier owner has a value that can be copied.
+    Nothing,
+    /// Something happened meanwhile, and the caller has to look again.
+    Overtaken,
+}
+
+pub(super) enum Trouble {
+    /// The call fails.
+    Owner(Error),
+    /// A server cannot be used that is about to go out of use, so the call need not fail.
+    Source(Slot, Error),
+}
+
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Trouble {
+        Trouble::Owner(error)
+    }
+}
+
+impl<E: Environment> Call<'_, E> {
+    /// What `source` holds, if that is a copy of the key's value or a lease to store one.
+    pub(super) async fn find_at(
+        &self,
+        routed: &Routed<E::Server>,
+        source: Source,
+        command: Command,
+        for_read: bool,
+    ) -> Result<Option<Found>, Trouble> {
+        let counts = |found: &Found| match found.is_placeholder() {
+            true => source.slot != routed.route.owner,
+            false => routed.view.counts_at(self.key, source, found),
+        };
+        match self
+            .at_source(&routed.view, source.slot, command, for_read)
+            .await
+        {
+            Ok(Reply::Found(found)) if counts(&found) => Ok(Some(found)),
+            Ok(_) => Ok(None),
+            Err(error) if source.slot == routed.route.owner => Err(Trouble::Owner(error)),
+            Err(error) => Err(Trouble::Source(source.slot, error)),
+        }
+    }
+
+    /// The copy is stored with the token of what the owner held *before* the earlier owner was
+    /// read: a placeholder, or a leftover. A write in between replaces that, so the copy is refused
+    /// instead of undoing the write.
+    pub(super) async fn copy(
+        &mut self,
+        routed: &Routed<E::Server>,
+        for_read: bool,
+    ) -> Result<Copied, Trouble> {
+        let exptime = PLACEHOLDER_SECONDS;
+        let Reply::Found(mut held) = self.at_owner(routed, Command::Lease { exptime }).await?
+        else {
+            // The owner has no meta commands.
+            return Ok(Copied::Nothing);
+        };
+        let trust = routed.view.judge(self.key, routed.route.owner, &mut held);
+        if trust != Trust::Leftover && !held.is_placeholder() {
+            return Ok(Copied::Value(held));
+        }
+        let mut value = None;
+        for source in &routed.route.readable {
+            let found = self
+                .find_at(routed, *source, Command::GetItem, for_read)
+                .await?;
+            value = found.filter(|found| is_copyable(routed, *source, found));
+            if value.is_some() {
+                break;
+            }
+        }
+        let (Some(mut value), Some(_)) = (value, held.seconds_left) else {
+            return Ok(Copied::Nothing);
+        };
+        // Once a handover has ended, writes no longer remove the copy that was just read.
+        if !self.held(routed, self.env.now(), true).await? {
+            return Ok(Copied::Overtaken);
+        }
+        value.raw.flags &= VALUE_FLAGS;
+        let fill = Command::Store {
+            mode: Mode::Fill(held.token),
+            raw: value.raw.clone(),
+            exptime: value.ttl().unwrap_or(Ttl::secs(0)).exptime(),
+        };
+        match self.at_owner(routed, fill).await {
+            Ok(Reply::Done) => {
+                held.spend_lease();
+                self.has_copied = true;
+                Ok(Copied::Value(value))
+            }
+            Ok(_) => Ok(Copied::Overtaken),
+            Err(error) if matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Unsupported) => {
+                Ok(Copied::Nothing)
+            }
+            Err(error) => Err(error.with_effect(Effect::NotSent).into()),
+        }
+    }
+}
+
+/// Without meta commands an item's lifetime is unknown, and foreign flags leave no room for a stamp.
+pub(super) fn is_copyable<S>(routed: &Routed<S>, source: Source, found: &Found) -> bool {
+    found.is_current()
+        && found.seconds_left.is_some()
+        && routed.view.written_under(source.slot, found).is_some()
+}

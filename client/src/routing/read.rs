@@ -1,0 +1,201 @@
+//! The steps of a read: ask the owner, and on a miss the earlier owners.
+
+use super::call::{ATTEMPTS, Call, Routed};
+use super::copy::{Copied, Trouble, is_copyable};
+use super::environment::Environment;
+use crate::error::{Error, Result};
+use crate::fleet::timing::LEASE;
+use crate::fleet::{Slot, Trust, View};
+use crate::key::Key;
+use crate::server::{Found, Outcome, Reply};
+use crate::wire::Command;
+
+/// Whether `reply`, from the key's owner under a view that held when the read began, is the answer.
+/// If so it is made ready for the caller; if not it is left as it was.
+#[inline]
+pub(super) fn is_final<S>(view: &View<S>, key: &Key, owner: Slot, reply: &mut Reply) -> bool {
+    let is_simple = !view.is_changing();
+    match reply {
+        Reply::Found(found) if found.ambiguous => false,
+        Reply::Found(found) if !found.is_placeholder() => {
+            (is_simple || view.stays_visited(key, &view.route(key, owner)))
+                && view.judge(key, owner, found) == Trust::Current
+        }
+        reply => {
+            if let Reply::Found(placeholder) = reply {
+                view.judge(key, owner, placeholder);
+            }
+            (is_simple && !view.has_handover()) || {
+                let route = view.route(key, owner);
+                route.readable.is_empty() && route.moves_to.is_none()
+            }
+        }
+    }
+}
+
+impl<E: Environment> Call<'_, E> {
+    pub async fn read(&mut self, command: Command) -> Outcome {
+        let (view, began) = (self.env.view(), self.env.now());
+        let routed = Routed::new(view, self.key)?;
+        let (view, owner) = (&routed.view, routed.route.owner);
+        let is_ready =
+            view.servers[owner].is_some() && !view.cutoffs(owner).is_some_and(|it| it.is_due());
+        if !is_ready || !view.covers(began, LEASE) {
+            drop(routed);
+            return self.finish_read(command, None).await;
+        }
+        let mut reply = self.at_owner(&routed, command.clone()).await?;
+        if view.covers(began, LEASE) && is_final(view, self.key, owner, &mut reply) {
+            return Ok(reply);
+        }
+        self.finish_read(command, Some((routed, reply))).await
+    }
+
+    /// Goes on from the owner's `first` reply, if there is one, which was not [final](is_final).
+    pub async fn finish_read(
+        &mut self,
+        mut command: Command,
+        first: Option<(Routed<E::Server>, Reply)>,
+    ) -> Outcome {
+        let mut first = first.filter(|(routed, _)| routed.route.moves_to.is_none());
+        for _ in 0..ATTEMPTS {
+            let (routed, reply) = match first.take() {
+                Some(first) => first,
+                None => {
+                    let routed = self.enter().await?;
+                    if let Err(error) = self.server(&routed.view, routed.route.owner) {
+                        return unread(&routed, &command, error);
+                    }
+                    let reply = self.at_owner(&routed, command.clone()).await?;
+                    (routed, reply)
+                }
+            };
+            if matches!(&reply, Reply::Found(found) if found.ambiguous) {
+                command = Command::GetItem;
+                continue;
+            }
+            let answer = match self.resolve(&routed, &command, reply).await {
+                Ok(answer) => answer,
+                Err(Trouble::Owner(error)) => return Err(error),
+                Err(Trouble::Source(_, error)) => return miss(&command, error),
+            };
+            if let Some(reply) = answer
+                && self.held(&routed, self.env.now(), false).await?
+            {
+                return Ok(reply);
+            }
+        }
+        Ok(Reply::Miss)
+    }
+
+    /// The answer to a read that got `reply` from the owner, or `None` to ask again.
+    async fn resolve(
+        &mut self,
+        routed: &Routed<E::Server>,
+        command: &Command,
+        mut reply: Reply,
+    ) -> Result<Option<Reply>, Trouble> {
+        let wants_lease = matches!(command, Command::Lease { .. });
+        let trust = self.judge(routed, &mut reply, wants_lease);
+        if is_value(&reply, trust) {
+            return Ok(Some(reply));
+        }
+        if !routed.route.readable.is_empty() {
+            if self.has_copy(routed).await? {
+                match self.copy(routed, true).await? {
+                    Copied::Value(found) if command.is_get() => {
+                        return Ok(Some(Reply::Found(found)));
+                    }
+                    // The other commands want the item's token on its new server.
+                    Copied::Value(_) | Copied::Overtaken => return Ok(None),
+                    Copied::Nothing => {}
+                }
+            }
+            // A write may have moved the value here while we were looking there.
+            let again = if command.is_get() {
+                Command::Get
+            } else {
+                Command::GetMetadata
+            };
+            let mut again = self.at_owner(routed, again).await?;
+            let trust = self.judge(routed, &mut again, wants_lease);
+            if is_value(&again, trust) {
+                let is_whole =
+                    command.is_get() && !matches!(&again, Reply::Found(it) if it.ambiguous);
+                return Ok(is_whole.then_some(again));
+            }
+        }
+        match reply {
+            Reply::Found(mut leftover) if trust == Trust::Leftover => {
+                // It is in the way of a lease or a conditional write, and other programs would serve it.
+                if !command.is_get() || routed.view.is_shared() {
+                    if !self.held(routed, self.env.now(), false).await? {
+                        return Ok(None);
+                    }
+                    self.delete_leftover(routed, &mut leftover).await?;
+                }
+                Ok((!wants_lease).then_some(Reply::Miss))
+            }
+            reply => Ok(Some(reply)),
+        }
+    }
+
+    /// A `fetch` could neither read an item with foreign flags nor ever replace it.
+    fn judge(&self, routed: &Routed<E::Server>, reply: &mut Reply, wants_lease: bool) -> Trust {
+        let Reply::Found(found) = reply else {
+            return Trust::Current;
+        };
+        match routed.view.judge(self.key, routed.route.owner, found) {
+            Trust::Foreign if wants_lease => Trust::Leftover,
+            trust => trust,
+        }
+    }
+
+    /// Asks without leaving a placeholder, since most keys that miss are nowhere.
+    async fn has_copy(&self, routed: &Routed<E::Server>) -> Result<bool, Trouble> {
+        let mut trouble = None;
+        for source in &routed.route.readable {
+            match self
+                .find_at(routed, *source, Command::GetMetadata, true)
+                .await
+            {
+                Ok(Some(found)) if is_copyable(routed, *source, &found) => return Ok(true),
+                Ok(_) => {}
+                Err(failed) => trouble = Some(failed),
+            }
+        }
+        trouble.map_or(Ok(false), Err)
+    }
+
+    pub(super) async fn delete_leftover(
+        &mut self,
+        routed: &Routed<E::Server>,
+        leftover: &mut Found,
+    ) -> Result<()> {
+        self.at_owner(routed, routed.view.delete_command(leftover))
+            .await?;
+        leftover.spend_lease();
+        self.has_deleted_leftover = true;
+        Ok(())
+    }
+}
+
+fn is_value(reply: &Reply, trust: Trust) -> bool {
+    trust != Trust::Leftover && matches!(reply, Reply::Found(found) if !found.is_placeholder())
+}
+
+/// For a key whose owner this process lacks.
+fn unread<S>(routed: &Routed<S>, command: &Command, error: Error) -> Outcome {
+    match routed.view.is_held_up {
+        true => Err(error),
+        false => miss(command, error),
+    }
+}
+
+/// A `fetch` gets the error, so that it loads at once and does not wait to store the value.
+fn miss(command: &Command, error: Error) -> Outcome {
+    match command {
+        Command::Lease { .. } => Err(error),
+        _ => Ok(Reply::Miss),
+    }
+}

@@ -1,0 +1,414 @@
+//! Takes each op to the server that owns its key. Single calls and batches share this path, and
+//! nearly every op needs nothing else.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::TaskTracker;
+
+use super::call::{Call, Routed};
+use super::environment::Environment;
+use super::read;
+use super::write::{self, Unfinished};
+use crate::connection::Deadline;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fleet::timing::LEASE;
+use crate::fleet::{Fleet, LiveView, Slot};
+use crate::key::Key;
+use crate::server::{Outcome, Reply, Server};
+use crate::wire::{Command, Op, Token};
+
+/// Turns that a failed call gives to other tasks. A turn costs far less than a failed call.
+const TURNS_AFTER_FAILURE: usize = 4;
+/// Keys of one batch that go through their steps at once. The connections batch their commands.
+const STEPS_AT_ONCE: usize = 1024;
+
+pub(crate) struct Router {
+    pub fleet: Fleet,
+    /// Calls of several steps hold a token, so that closing can wait for them.
+    calls: TaskTracker,
+}
+
+/// Whether a read counts as a hit or a miss. One that its caller has made before does not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Counting {
+    First,
+    Repeat,
+}
+
+/// An op that needs more than one command, with the owner's reply if it has had one.
+struct Rest<'r> {
+    op: Op,
+    sent: Option<(Arc<LiveView>, Reply, Instant)>,
+    /// In case the call is cancelled before the op has its turn.
+    unfinished: Unfinished<'r, Router>,
+}
+
+impl Router {
+    pub fn new(fleet: Fleet) -> Router {
+        Router {
+            fleet,
+            calls: TaskTracker::new(),
+        }
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Deadline {
+        Deadline::after(self.timeout())
+    }
+
+    /// Runs `ops`, giving `answer` each with its outcome, in any order.
+    #[inline]
+    pub async fn run(
+        &self,
+        mut ops: Vec<Op>,
+        deadline: Deadline,
+        counting: Counting,
+        mut answer: impl FnMut(&Op, Outcome),
+    ) {
+        let (view, mut rest, mut failed) = (self.view(), Vec::new(), false);
+        let mut report = |op: &Op, owner: Option<&Server>, outcome: Outcome| {
+            failed |= outcome.is_err();
+            owner.inspect(|owner| count(owner, &op.command, &outcome, counting));
+            answer(op, outcome);
+        };
+        let is_batch = ops.len() > 1;
+        let direct = match &mut ops[..] {
+            [op] if view.covers(deadline.started, LEASE) => direct_server(&view, op),
+            _ => None,
+        };
+        match direct {
+            Some((slot, server)) => {
+                let ops = server.call(ops, deadline).await;
+                self.finish(&view, (slot, server), ops, deadline, &mut rest, &mut report);
+            }
+            None => {
+                let _open = self.hold_open();
+                Box::pin(self.fan_out(&view, ops, deadline, &mut rest, &mut report)).await;
+            }
+        }
+        drop(view);
+        if !rest.is_empty() {
+            let _open = self.hold_open();
+            let deadline = (!is_batch).then_some(deadline);
+            Box::pin(self.run_steps(rest, deadline, &mut report)).await;
+        }
+        if failed {
+            // Calls to a down server never wait, so a loop of them would starve the runtime.
+            for _ in 0..TURNS_AFTER_FAILURE {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    #[inline]
+    pub async fn run_one(&self, key: Key, command: Command, deadline: Deadline) -> Outcome {
+        self.run_then(key, command, deadline, |_, outcome| outcome)
+            .await
+    }
+
+    /// Runs one command, and lends its key back to `interpret`.
+    #[inline]
+    pub async fn run_then<T>(
+        &self,
+        key: Key,
+        command: Command,
+        deadline: Deadline,
+        mut interpret: impl FnMut(&Key, Outcome) -> Result<T>,
+    ) -> Result<T> {
+        let mut result = None;
+        let answer = |op: &Op, outcome| result = Some(interpret(&op.key, outcome));
+        self.run(
+            vec![Op::new(key, command)],
+            deadline,
+            Counting::First,
+            answer,
+        )
+        .await;
+        result.unwrap_or_else(|| Err(Error::closed()))
+    }
+
+    /// Sends the ops that one command may settle, to all their servers at once.
+    async fn fan_out<'r>(
+        &'r self,
+        view: &Arc<LiveView>,
+        mut ops: Vec<Op>,
+        deadline: Deadline,
+        rest: &mut Vec<Rest<'r>>,
+        report: &mut impl FnMut(&Op, Option<&Server>, Outcome),
+    ) {
+        let (is_current, others) = (view.covers(deadline.started, LEASE), view.servers.len());
+        let mut sizes = vec![0; others + 1];
+        // In a pass of their own the lookups overlap their cache misses.
+        let choose = |op: &mut Op| {
+            let direct = is_current.then(|| direct_server(view, op)).flatten();
+            let slot = direct.map_or(others, |(slot, _)| slot);
+            sizes[slot] += 1;
+            slot
+        };
+        let chosen: Vec<Slot> = ops.iter_mut().map(choose).collect();
+        let mut groups: Vec<Vec<Op>> = sizes.into_iter().map(Vec::with_capacity).collect();
+        for (op, slot) in ops.into_iter().zip(chosen) {
+            groups[slot].push(op);
+        }
+        let unsent = groups.pop().into_iter().flatten();
+        rest.extend(unsent.map(|op| Rest {
+            unfinished: Unfinished::new(self, &op.key, &op.command),
+            op,
+            sent: None,
+        }));
+        let mut running = FuturesUnordered::new();
+        for (slot, (ops, server)) in groups.into_iter().zip(&view.servers).enumerate() {
+            if let Some(server) = server.as_deref().filter(|_| !ops.is_empty()) {
+                running.push(async move { ((slot, server), server.call(ops, deadline).await) });
+            }
+        }
+        while let Some((owner, ops)) = running.next().await {
+            self.finish(view, owner, ops, deadline, rest, report);
+        }
+    }
+
+    /// Reports the ops that their owner's reply has settled, and adds the others to `rest`.
+    #[inline]
+    fn finish<'r>(
+        &'r self,
+        view: &Arc<LiveView>,
+        (slot, server): (Slot, &Server),
+        ops: Vec<Op>,
+        deadline: Deadline,
+        rest: &mut Vec<Rest<'r>>,
+        report: &mut impl FnMut(&Op, Option<&Server>, Outcome),
+    ) {
+        let (mut answered, read_held) = (None, view.covers(deadline.started, LEASE));
+        for mut op in ops {
+            let mut reply = match server.outcome(&mut op) {
+                Ok(reply) => reply,
+                Err(error) => {
+                    if error.kind() != ErrorKind::Unsupported {
+                        drop(Unfinished::new(self, &op.key, &op.command).sent_to(view, slot));
+                    }
+                    report(&op, Some(server), Err(error));
+                    continue;
+                }
+            };
+            if op.command.is_read() {
+                if read_held && read::is_final(view, &op.key, slot, &mut reply) {
+                    report(&op, Some(server), Ok(reply));
+                    continue;
+                }
+            } else if view.covers(*answered.get_or_insert_with(Instant::now), LEASE) {
+                report(
+                    &op,
+                    Some(server),
+                    Ok(write::conclude(view, &op.key, slot, reply)),
+                );
+                continue;
+            }
+            let sent = Some((view.clone(), reply, answered.unwrap_or(deadline.started)));
+            let unfinished = Unfinished::new(self, &op.key, &op.command).sent_to(view, slot);
+            rest.push(Rest {
+                op,
+                sent,
+                unfinished,
+            });
+        }
+    }
+
+    /// Each key of a batch gets a deadline of its own, since it may wait for its turn.
+    async fn run_steps(
+        &self,
+        mut rest: Vec<Rest<'_>>,
+        deadline: Option<Deadline>,
+        report: &mut impl FnMut(&Op, Option<&Server>, Outcome),
+    ) {
+        let mut done = |(op, outcome): (Op, Outcome)| {
+            let view = self.view();
+            let owner = view.owner(&op.key).ok();
+            report(
+                &op,
+                owner.and_then(|slot| view.servers[slot].as_deref()),
+                outcome,
+            );
+        };
+        if let Some(only) = rest.pop_if(|_| deadline.is_some()) {
+            return done(self.steps(only, deadline).await);
+        }
+        while !rest.is_empty() {
+            // Two writes to one key keep their order.
+            let mut written = HashSet::new();
+            let is_first = |it: &Rest| it.op.command.is_read() || written.insert(it.op.key.clone());
+            let wave: Vec<Rest>;
+            (wave, rest) = rest.into_iter().partition(is_first);
+            let steps: Vec<_> = wave.into_iter().map(|it| self.steps(it, None)).collect();
+            let mut running = stream::iter(steps).buffer_unordered(STEPS_AT_ONCE);
+            while let Some(finished) = running.next().await {
+                done(finished);
+            }
+        }
+    }
+
+    async fn steps(&self, rest: Rest<'_>, deadline: Option<Deadline>) -> (Op, Outcome) {
+        let Rest {
+            op,
+            sent,
+            unfinished,
+        } = rest;
+        unfinished.finish();
+        let mut call = Call::new(self, &op.key, deadline.unwrap_or_else(|| self.deadline()));
+        let mut command = op.command.clone();
+        let sent =
+            sent.and_then(|(view, reply, at)| Some((Routed::new(view, &op.key).ok()?, reply, at)));
+        let outcome = match sent {
+            None if command.is_read() => call.read(command).await,
+            None => call.write(command).await,
+            Some((routed, reply, _)) if command.is_read() => {
+                call.finish_read(command, Some((routed, reply))).await
+            }
+            Some((routed, reply, answered)) => {
+                routed.view.undate(&mut command);
+                call.finish_write(command, routed, reply, answered).await
+            }
+        };
+        (op, outcome)
+    }
+
+    /// Counts an error that a verb found in a reply, and names the key's server in it.
+    #[cold]
+    pub fn attribute(&self, key: &Key, error: Error) -> Error {
+        match self.owner(key) {
+            Some(server) => {
+                server.state.statistics.count_error(error.kind());
+                error.on(&server.name)
+            }
+            None => error,
+        }
+    }
+
+    /// Whether a failed connection may have left this client's own lease on `key`. It says so once.
+    pub fn take_lost_lease(&self, key: &Key) -> bool {
+        self.owner(key)
+            .is_some_and(|server| server.state.lost_leases.lock().remove(key))
+    }
+
+    fn owner(&self, key: &Key) -> Option<Arc<Server>> {
+        let view = self.view();
+        view.servers[view.owner(key).ok()?].clone()
+    }
+
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.calls.is_closed()
+    }
+
+    /// Keeps [`close`](Self::close) waiting until the result is dropped.
+    pub fn hold_open(&self) -> impl Send + Sync + use<> {
+        self.calls.token()
+    }
+
+    pub async fn close(&self) {
+        self.calls.close();
+        self.calls.wait().await;
+        self.fleet.close().await;
+    }
+}
+
+/// The key's owner, if one command to it may be all that `op` needs. Then `op` is made ready for it.
+#[inline]
+fn direct_server<'v>(view: &'v LiveView, op: &mut Op) -> Option<(Slot, &'v Server)> {
+    let slot = view.owner(&op.key).ok()?;
+    let server = view.servers[slot].as_deref()?;
+    if view.cutoffs(slot).is_some_and(|cutoffs| cutoffs.is_due())
+        || !(op.command.is_read() || write::is_direct(view, &op.key, slot, &op.command))
+    {
+        return None;
+    }
+    view.date(&mut op.command);
+    Some((slot, server))
+}
+
+#[inline]
+fn count(owner: &Server, command: &Command, outcome: &Outcome, counting: Counting) {
+    let statistics = &owner.state.statistics;
+    let is_lookup = command.is_get()
+        || matches!(
+            command,
+            Command::GetItem
+                | Command::Lease { .. }
+                | Command::Touch {
+                    with_value: true,
+                    ..
+                }
+        );
+    match outcome {
+        Err(error) => statistics.count_error(error.kind()),
+        Ok(Reply::Done) => {}
+        Ok(reply) if is_lookup && counting == Counting::First => {
+            statistics.count_read(matches!(reply, Reply::Found(found) if !found.is_placeholder()));
+        }
+        Ok(_) => {}
+    }
+}
+
+impl Environment for Router {
+    type Server = Arc<Server>;
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    #[inline]
+    fn timeout(&self) -> Duration {
+        self.fleet.context.network.timeout
+    }
+
+    #[inline]
+    fn view(&self) -> Arc<LiveView> {
+        self.fleet.published.view()
+    }
+
+    async fn watch<T>(
+        &self,
+        poll_from: Option<Instant>,
+        limit: Instant,
+        check: impl Fn(&Arc<LiveView>) -> Option<T>,
+    ) -> Option<T> {
+        let published = &self.fleet.published;
+        poll_from.inspect(|moment| published.demand_poll(*moment));
+        loop {
+            let news = published.news.notified();
+            if let Some(answer) = check(&self.view()) {
+                return Some(answer);
+            }
+            timeout_at(limit, news).await.ok()?;
+        }
+    }
+
+    async fn call(
+        &self,
+        server: &Arc<Server>,
+        key: &Key,
+        command: Command,
+        deadline: Deadline,
+    ) -> Outcome {
+        server.call_one(key, command, deadline).await
+    }
+
+    async fn read_counter(
+        &self,
+        server: &Arc<Server>,
+        deadline: Deadline,
+    ) -> Result<Option<Token>> {
+        server.read_counter(deadline).await
+    }
+
+    fn refusal(&self, server: &Arc<Server>) -> Option<Error> {
+        server.refusal()
+    }
+
+    fn delete_later(&self, server: &Arc<Server>, key: &Key) {
+        server.state.pending_deletes.record(key);
+    }
+}

@@ -1,0 +1,172 @@
+//! The ways in to a server. An op passes only once its key has no pending delete, and those are
+//! also sent in the background, for the sake of other processes.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use memshard_ring::Picker;
+use tokio::time::{sleep, timeout_at};
+
+use super::pending_deletes::Standing;
+use super::state::State;
+use crate::connection::{Deadline, Peer, Queue};
+use crate::error::{Effect, Error, ErrorKind};
+use crate::key::Key;
+use crate::wire::{Command, Op, Reply, Sent};
+
+const BATCH: usize = 1024;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) struct Endpoints {
+    pub state: Arc<State>,
+    pub peer: Arc<Peer>,
+    pub queues: Vec<Arc<Queue>>,
+    pub picker: Option<Arc<Picker>>,
+    pub source_ip: Option<IpAddr>,
+    /// Held while deleting dirty keys, so that a second delete cannot follow a new write.
+    pub cleaning: tokio::sync::Mutex<()>,
+}
+
+impl Endpoints {
+    /// Runs `ops` after deleting their dirty keys, moving on to another endpoint where it is safe.
+    pub async fn call(&self, mut ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
+        for endpoints_left in (0..self.queues.len()).rev() {
+            if !self.state.pending_deletes.is_clean() {
+                self.clean_for(&mut ops, deadline).await;
+            }
+            ops = self.send(ops, deadline).await;
+            if endpoints_left == 0 || !ops.iter().any(may_fail_over) {
+                break;
+            }
+            for op in &mut ops {
+                if may_fail_over(op) {
+                    op.reset();
+                }
+                op.sent = Sent::No;
+            }
+        }
+        ops
+    }
+
+    async fn send(&self, ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
+        // With every endpoint down, any of them says why.
+        let pick = self
+            .picker
+            .as_ref()
+            .and_then(|picker| picker.pick(self.source_ip));
+        self.queues[pick.as_ref().map_or(0, |pick| pick.index())]
+            .call(ops, deadline)
+            .await
+    }
+
+    /// An endpoint for commands that nobody waits for.
+    pub fn any_queue(&self) -> &Arc<Queue> {
+        let up = self.queues.iter().find(|queue| queue.refusal().is_none());
+        up.unwrap_or(&self.queues[0])
+    }
+
+    /// Why calls fail at once, if every endpoint is down.
+    pub fn refusal(&self) -> Option<Error> {
+        self.any_queue().refusal()
+    }
+
+    pub(super) async fn keep_clean(self: Arc<Self>) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            match self.clean_some().await {
+                // A new connection signals too.
+                None => self.state.pending_deletes.work.notified().await,
+                Some(true) => pause = SHORTEST_PAUSE,
+                Some(false) => {
+                    sleep(pause).await;
+                    pause = (pause * 2).min(LONGEST_PAUSE);
+                }
+            }
+        }
+    }
+
+    /// Cleans one batch and says whether that worked; `None` if nothing can be done now.
+    pub(super) async fn clean_some(&self) -> Option<bool> {
+        if self.refusal().is_some() {
+            return None;
+        }
+        let keys = self.state.pending_deletes.sample(BATCH);
+        if keys.is_empty() {
+            return None;
+        }
+        Some(
+            self.clean(keys, Deadline::after(self.peer.timeout))
+                .await
+                .is_empty(),
+        )
+    }
+
+    /// Cleans the keys of `ops`. An op whose key stays dirty gets its outcome here.
+    async fn clean_for(&self, ops: &mut [Op], deadline: Deadline) {
+        let mut dirty = Vec::new();
+        // The client's own keys hold no value of the application's.
+        for op in ops
+            .iter_mut()
+            .filter(|op| op.outcome.is_none() && !op.key.is_own())
+        {
+            match self.state.pending_deletes.standing(&op.key) {
+                Standing::Clean => {}
+                Standing::Dirty(_) => dirty.push(op.key.clone()),
+                Standing::Pinned if op.command.is_blind() => {}
+                Standing::Pinned if op.command.is_read() => op.outcome = Some(Ok(Reply::Miss)),
+                Standing::Pinned => {
+                    let why = "an earlier write to this key may still be on its way through another endpoint";
+                    self.peer.fail(op, Error::new(ErrorKind::Unavailable, why));
+                }
+            }
+        }
+        if dirty.is_empty() {
+            return;
+        }
+        let failures = self.clean(dirty, deadline).await;
+        for op in ops.iter_mut().filter(|op| op.outcome.is_none()) {
+            if let Some(error) = failures.get(&op.key) {
+                self.peer
+                    .fail(op, error.clone().with_effect(Effect::NotSent));
+            }
+        }
+    }
+
+    /// Deletes those of `keys` that are still dirty, and returns the failures.
+    async fn clean(&self, keys: Vec<Key>, deadline: Deadline) -> HashMap<Key, Error> {
+        let pending = &self.state.pending_deletes;
+        let Ok(_turn) = timeout_at(deadline.at, self.cleaning.lock()).await else {
+            let error = Error::new(
+                ErrorKind::Timeout,
+                "timed out waiting to delete the key's old value",
+            );
+            return keys.into_iter().map(|key| (key, error.clone())).collect();
+        };
+        let (ops, stamps): (Vec<Op>, Vec<u64>) = keys
+            .into_iter()
+            .filter_map(|key| match pending.standing(&key) {
+                Standing::Dirty(stamp) => Some((Op::new(key, Command::Delete), stamp)),
+                _ => None,
+            })
+            .unzip();
+        let mut failures = HashMap::new();
+        if ops.is_empty() {
+            return failures;
+        }
+        for (mut op, stamp) in self.send(ops, deadline).await.into_iter().zip(stamps) {
+            match op.take_outcome() {
+                Ok(_) => pending.cleaned(&op.key, stamp),
+                Err(error) => drop(failures.insert(op.key, error)),
+            }
+        }
+        failures
+    }
+}
+
+fn may_fail_over(op: &Op) -> bool {
+    matches!(&op.outcome, Some(Err(error))
+        if error.kind() == ErrorKind::Unavailable && (error.effect() == Effect::NotSent || op.command.is_read()))
+}
