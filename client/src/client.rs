@@ -88,7 +88,7 @@ impl Client {
     }
 
     /// The layout in force, which is not this client's list while a change is under way or held
-    /// up. A named server that the client does not list has the address `unknown.invalid`.
+    /// up. A named server that the client does not list has an address under `.invalid`.
     pub fn placement(&self) -> Arc<Placement> {
         self.shared.router.view().placement.clone()
     }

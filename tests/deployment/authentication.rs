@@ -107,7 +107,12 @@ async fn missing_credentials_are_reported() {
 #[ignore = "needs memcached"]
 async fn a_server_without_authentication_never_gets_the_credentials() {
     let server = Memcached::start().await;
-    let cache = logging_in().connect([server.address()]).await.unwrap();
+    // Shared, so that there is no roster and nothing at all is stored.
+    let cache = logging_in()
+        .shared(true)
+        .connect([server.address()])
+        .await
+        .unwrap();
     assert_eq!(text(&cache, "auth").await, None);
     cache.version().await.remove(0).result.unwrap();
     let stats = RawConnection::open(server.address()).await.stats().await;

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::common::{server_ids, text, until_servers};
 
-on_both!(a_discovered_change_guards_against_leftovers_and_hands_nothing_over);
+on_both!(a_discovered_change_keeps_every_hit);
 
 fn eager() -> Builder {
     patient().damping(Duration::ZERO)
@@ -32,27 +32,23 @@ async fn until_polled(endpoint: &Stub) {
     .await;
 }
 
-async fn a_discovered_change_guards_against_leftovers_and_hands_nothing_over(backend: Backend) {
+async fn a_discovered_change_keeps_every_hit(backend: Backend) {
     let fleet = backend.fleet(3).await;
     let (all, keys) = (fleet.addresses(), keys(600));
     let (list, source) = watch::channel(all[..2].to_vec());
-    let cache = eager()
-        .handover(Duration::from_secs(600))
-        .discover(source)
-        .await
-        .unwrap();
+    let cache = eager().discover(source).await.unwrap();
     store_all(&cache, &keys, |_| "old".into()).await;
 
     list.send_replace(all.clone());
     until_servers(&cache, &all).await;
     let staying = keys.iter().filter(|key| owner(&cache, key) != 2).count();
     assert!((300..500).contains(&staying));
-    assert_eq!(count_hits(&cache, &keys, |_| "old".into()).await, staying);
+    assert_eq!(count_hits(&cache, &keys, |_| "old".into()).await, 600);
     store_all(&cache, &keys, |_| "new".into()).await;
 
     list.send_replace(all[..2].to_vec());
     until_servers(&cache, &all[..2]).await;
-    assert_eq!(count_hits(&cache, &keys, |_| "new".into()).await, staying);
+    assert_eq!(count_hits(&cache, &keys, |_| "new".into()).await, 600);
 }
 
 #[tokio::test]

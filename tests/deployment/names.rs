@@ -196,6 +196,7 @@ async fn dns_discovery_follows_the_addresses_of_a_name() {
     let resolver = Resolver::new(Answer::Hosts(&[2, 1, 2]));
     let source = Dns::new(HOST, port(&all[0])).every(Duration::from_millis(10));
     let builder = resolver.install(patient()).damping(Duration::ZERO);
+    let builder = builder.handover(Duration::from_millis(100));
     let (cache, keys) = (builder.discover(source).await.unwrap(), keys(300));
     store_all(&cache, &keys, str::to_owned).await;
 

@@ -121,7 +121,11 @@ async fn an_idle_timeout_fails_no_call() {
         .args(["-o", "idle_timeout=1"])
         .start()
         .await;
-    let cache = connect([server.address()]).await;
+    // In an owned fleet the polls would keep the connection from idling.
+    let cache = memshard_tests::patient()
+        .shared(true)
+        .connect([server.address()]);
+    let cache = cache.await.unwrap();
     cache.set("k", "kept", HOUR).await.unwrap();
     eventually("the server to close the connection", async || {
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;

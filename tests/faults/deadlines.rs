@@ -37,7 +37,8 @@ async fn while_dialling() {
     let stub = Stub::start().await.unwrap();
     // No single step of the handshake reaches the deadline.
     let _slow = stub.inject(When::any(), Fault::Delay(DEADLINE.mul_f64(0.9)));
-    let client = Client::builder().timeout(DEADLINE);
+    // In an owned fleet the first poll would use up the time, and the call would fail at once.
+    let client = Client::builder().timeout(DEADLINE).shared(true);
     let client = client.connect([stub.address()]).await.unwrap();
     assert_times_out_once("dialling", client.get::<String>("k")).await;
 }

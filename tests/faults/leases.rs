@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use memshard::{Client, ErrorKind, Freshness, ServerState, Ttl};
 use memshard_stub::{Fault, Stub, When};
-use memshard_tests::{Backend, HOUR, connect, eventually, in_time, on_both, until_state};
+use memshard_tests::{Backend, HOUR, connect, eventually, in_time, on_both, patient, until_state};
 
 on_both!(
     an_invalidated_leftover_stays_hidden,
@@ -20,15 +20,17 @@ async fn load(value: &str) -> Result<String, String> {
 }
 
 async fn an_invalidated_leftover_stays_hidden(backend: Backend) {
-    let fleet = backend.fleet(2).await;
-    let cache = connect([fleet[0].address()]).await;
-    cache.set("k", "old", HOUR).await.unwrap();
-    cache.invalidate("k", GRACE).await.unwrap();
-    cache.set_servers([fleet[1].address()]).await.unwrap();
-    cache.set("k", "new", HOUR).await.unwrap();
-    cache.set_servers([fleet[0].address()]).await.unwrap();
-    assert!(cache.get_item::<String>("k").await.unwrap().is_none());
-    assert_eq!(cache.get::<String>("k").await.unwrap(), None);
+    for builder in [patient().handover(Duration::ZERO), patient().shared(true)] {
+        let fleet = backend.fleet(2).await;
+        let cache = builder.connect([fleet[0].address()]).await.unwrap();
+        cache.set("k", "old", HOUR).await.unwrap();
+        cache.invalidate("k", GRACE).await.unwrap();
+        cache.set_servers([fleet[1].address()]).await.unwrap();
+        cache.set("k", "new", HOUR).await.unwrap();
+        cache.set_servers([fleet[0].address()]).await.unwrap();
+        assert!(cache.get_item::<String>("k").await.unwrap().is_none());
+        assert_eq!(cache.get::<String>("k").await.unwrap(), None);
+    }
 }
 
 async fn racing_touches_do_not_prolong_an_invalidated_value(backend: Backend) {

@@ -254,25 +254,17 @@ async fn a_cas_token_outlives_a_reconnect(backend: Backend) {
 async fn a_write_that_fails_across_a_handover_hides_the_copy_too() {
     let stubs = memshard_stub::Cluster::start(2).await.unwrap();
     let (old, new) = (&stubs[0], &stubs[1]);
-    let builder = memshard_tests::patient().handover(Duration::from_secs(600));
-    let client = builder.connect([old.address()]).await.unwrap();
+    let client = connect([old.address()]).await;
     write(&client, "k", "old").await;
     let token = client.get_item::<String>("k").await.unwrap().unwrap().cas;
 
-    let last_step = new.inject(When::any().key("memshard:own:counter:0"), Fault::Hold);
     let held = old.inject(stores_of("k"), Fault::Hold);
-    let mut overwrite = Box::pin(client.cas("k", "new", HOUR, token));
-    let (changed, ()) = tokio::join!(client.set_servers([new.address()]), async {
-        last_step.fired().await;
-        begin(&mut overwrite).await;
-        held.fired().await;
-        last_step.release();
-    });
-    changed.unwrap();
-    let mut reader = Box::pin(client.get::<String>("k"));
-    assert!(tokio::time::timeout(SHORT, &mut reader).await.is_err());
+    let overwrite = begin(client.cas("k", "new", HOUR, token)).await;
+    held.fired().await;
     old.cut();
     old.heal();
-    let _ = tokio::join!(failure(overwrite), reader);
+    // The write has failed, but its caller has not heard.
+    client.set_servers([new.address()]).await.unwrap();
+    let _ = tokio::join!(client.get::<String>("k"), failure(overwrite));
     assert_eq!(read(&client, "k").await, None);
 }

@@ -21,15 +21,17 @@ fn tier(balancer: &str, endpoints: impl IntoIterator<Item = String>) -> [String;
     )]
 }
 
+/// A client without a roster, whose polls would take turns of the balancer.
+async fn unpolled(servers: impl Into<memshard::Layout>) -> Client {
+    patient().shared(true).connect(servers).await.unwrap()
+}
+
 /// Three endpoints that each hold their own index under `who`, which shows who answered.
 async fn telltales() -> Cluster {
     let stubs = Cluster::start(3).await.unwrap();
     for (index, address) in stubs.addresses().iter().enumerate() {
-        connect([address])
-            .await
-            .set("who", index, HOUR)
-            .await
-            .unwrap();
+        let cache = unpolled([address]).await;
+        cache.set("who", index, HOUR).await.unwrap();
     }
     stubs
 }
@@ -64,7 +66,7 @@ async fn shares_follow_the_weights() {
         ("weighted-random", weighted(&stubs), [300, 200, 100], 65),
     ];
     for (balancer, endpoints, expected, tolerance) in cases {
-        let shares = shares(&connect(tier(balancer, endpoints)).await, 600).await;
+        let shares = shares(&unpolled(tier(balancer, endpoints)).await, 600).await;
         let is_close = shares
             .iter()
             .zip(expected)
@@ -80,7 +82,7 @@ async fn least_connections_steers_away_from_a_slow_endpoint() {
         ("least-connections", stubs.addresses()),
         ("weighted-least-connections", weighted(&stubs)),
     ] {
-        let cache = connect(tier(balancer, endpoints)).await;
+        let cache = unpolled(tier(balancer, endpoints)).await;
         let hold = stubs[0].inject(When::any().key("who"), Fault::Hold);
         let meanwhile = async {
             in_time("the first call to be held", hold.fired()).await;
@@ -106,7 +108,12 @@ async fn source_hash_keeps_a_client_on_one_endpoint() {
     let mut used = [false; 3];
     for subnet in 0..6 {
         let source = [127, 0, subnet, 1].into();
-        let cache = patient().source_ip(source).connect(&list).await.unwrap();
+        let cache = patient()
+            .shared(true)
+            .source_ip(source)
+            .connect(&list)
+            .await
+            .unwrap();
         let expected = picker.pick(Some(source)).unwrap().index();
         assert_eq!(shares(&cache, 10).await[expected], 10);
         used[expected] = true;
@@ -175,7 +182,9 @@ async fn a_write_stuck_in_one_endpoint_hides_the_old_value_on_the_others() {
         Relay::start(server.address()).await,
         Relay::start(server.address()).await,
     ];
-    let cache = Client::connect(tier("round-robin", relays.iter().map(Relay::address)))
+    let cache = Client::builder()
+        .shared(true)
+        .connect(tier("round-robin", relays.iter().map(Relay::address)))
         .await
         .unwrap();
     relays[0].stall();

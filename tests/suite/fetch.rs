@@ -183,6 +183,10 @@ async fn with_the_cache_down_each_process_loads_once() {
     let (callers, loads) = crowd(std::slice::from_ref(&cache), 100);
     let failures = || cache.snapshot()[0].errors.values().sum::<u64>();
     eventually("every caller to find it down", async || failures() > 100).await;
+    // A failed call gives other tasks a few turns before its caller joins the load.
+    for _ in 0..20 {
+        tokio::task::yield_now().await;
+    }
     load.finish("loaded").await;
     assert_all_get(callers, "loaded").await;
     assert_eq!(loads.load(SeqCst), 0);

@@ -1,4 +1,4 @@
-//! How many hits survive a change of servers.
+//! How many hits survive a change of servers by placement alone.
 //!
 //! `MEMSHARD_TEST_SERVERS` points the real-server variants at two or more running servers. The
 //! keys then have a prefix of their own and live for two minutes, and nothing is flushed.
@@ -65,7 +65,8 @@ impl Servers {
 /// A client under a prefix that no other run uses.
 async fn isolated(builder: Builder, servers: &[String]) -> (Client, String) {
     let prefix = format!("memshard-test:{:x}:", fastrand::u64(..));
-    let cache = builder.connect(servers).await.unwrap();
+    // As a plain consistent-hash client, which also leaves the roster of the user's fleet alone.
+    let cache = builder.shared(true).connect(servers).await.unwrap();
     (cache.with_prefix(&prefix).unwrap(), prefix)
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use memshard::{Client, ErrorKind};
 use memshard_stub::{Cluster, Fault, When};
 use memshard_tests::{
-    Backend, HOUR, connect, count_hits, eventually, in_time, keys, keys_on, on_both, owner,
+    Backend, HOUR, connect, count_hits, eventually, in_time, keys, keys_on, on_both, patient,
     store_all,
 };
 
@@ -24,10 +24,14 @@ async fn changes_under_load_fail_no_call_and_keep_connections(backend: Backend) 
     let all = fleet.addresses();
     let cache = connect(&all[..2]).await;
     store_all(&cache, &keys(100), str::to_owned).await;
-    let mut observers = [fleet[0].raw().await, fleet[1].raw().await];
-    let mut connections = async || {
-        let [first, second] = &mut observers;
-        [first.stats().await, second.stats().await].map(|stats| stats["total_connections"].clone())
+    let reconnects = || -> u64 { cache.snapshot().iter().map(|it| it.reconnects).sum() };
+    // Opened only for a moment, since a client that is not alone takes seconds for each change.
+    let connections = async || {
+        let stats = [
+            fleet[0].raw().await.stats().await,
+            fleet[1].raw().await.stats().await,
+        ];
+        stats.map(|stats| stats["total_connections"].parse::<u64>().unwrap())
     };
     let connections_before = connections().await;
 
@@ -43,10 +47,7 @@ async fn changes_under_load_fail_no_call_and_keep_connections(backend: Backend) 
                 let value = format!("{key}={}", rounds.fetch_add(1, Relaxed));
                 cache.set(&key, &value, HOUR).await.unwrap();
                 let found = text(&cache, &key).await;
-                assert!(
-                    found.as_ref().is_none_or(|found| *found == value),
-                    "{found:?}, not {value}"
-                );
+                assert_eq!(found, Some(value));
             }
         });
     }
@@ -67,13 +68,21 @@ async fn changes_under_load_fail_no_call_and_keep_connections(backend: Backend) 
     }
     stop.store(true, Relaxed);
     callers.join_all().await;
-    assert_eq!(connections().await, connections_before);
+    assert_eq!(
+        connections().await,
+        connections_before.map(|count| count + 1)
+    );
+    assert_eq!(reconnects(), 0);
 }
 
 #[tokio::test]
 async fn a_call_in_flight_on_a_removed_server_finishes() {
     let stubs = Cluster::start(2).await.unwrap();
-    let cache = connect(stubs.addresses()).await;
+    let cache = patient()
+        .shared(true)
+        .connect(stubs.addresses())
+        .await
+        .unwrap();
     let key = keys_on(&cache, 1, 1).remove(0);
     cache.set(&key, "value", HOUR).await.unwrap();
     let hold = stubs[1].inject(When::any().key(&key), Fault::Hold);
@@ -94,7 +103,6 @@ async fn the_order_of_the_list_does_not_matter(backend: Backend) {
     let (list, keys) = (fleet.addresses(), keys(1000));
     let cache = connect(&list).await;
     store_all(&cache, &keys, str::to_owned).await;
-    let elsewhere = keys.iter().filter(|key| owner(&cache, key) != 2).count();
 
     let shuffled = [3, 0, 2, 4, 1].map(|index| &list[index]);
     let other = connect(shuffled).await;
@@ -105,8 +113,13 @@ async fn the_order_of_the_list_does_not_matter(backend: Backend) {
     cache.set_servers(shuffled).await.unwrap();
     for client in [&cache, &other] {
         assert_eq!(count_hits(client, &keys, str::to_owned).await, 1000);
+    }
+    for client in [&cache, &other] {
         client.remove_server(&list[2]).await.unwrap();
-        assert_eq!(count_hits(client, &keys, str::to_owned).await, elsewhere);
+    }
+    assert_eq!(other.placement().servers().len(), 4);
+    for client in [&cache, &other] {
+        assert_eq!(count_hits(client, &keys, str::to_owned).await, 1000);
     }
 }
 
@@ -123,10 +136,9 @@ async fn a_name_keeps_its_keys_when_its_address_changes(backend: Backend) {
         .unwrap();
     assert_eq!(count_hits(&cache, &on_b, str::to_owned).await, 20);
     store_all(&cache, &on_a, str::to_owned).await;
-    assert_eq!(
-        count_hits(&connect([&all[2]]).await, &on_a, str::to_owned).await,
-        20
-    );
+    for key in &on_a {
+        assert_eq!(fleet[2].raw().await.get(key).await.unwrap(), key.as_bytes());
+    }
     cache.remove_server("a").await.unwrap();
     assert_eq!(cache.snapshot()[0].server, "b");
 }

@@ -92,7 +92,11 @@ async fn a_value_of_another_type_is_an_error(backend: Backend) {
 }
 
 async fn foreign_flags_are_readable_and_never_misdecoded(backend: Backend) {
-    let (server, cache) = one_server(backend).await;
+    let server = backend.server().await;
+    let cache = memshard_tests::patient()
+        .shared(true)
+        .connect([server.address()]);
+    let cache = cache.await.unwrap();
     for flags in [1, 4, 1 << 15, u32::MAX] {
         let stored = server
             .raw()

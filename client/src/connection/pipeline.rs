@@ -106,9 +106,9 @@ impl Pipeline {
         self.suspected && self.in_flight.iter().all(Call::only_reads)
     }
 
-    /// Whether calls were sent and none was answered.
+    /// Whether it has left calls unanswered, and answered none but the client's own polls.
     pub fn was_fruitless(&self) -> bool {
-        !self.answered_any && self.socket.outbox.added() > 0
+        !self.answered_any && !self.in_flight.is_empty()
     }
 
     fn poll(&mut self, backlog: &mut Backlog, cx: &mut Context<'_>) -> Result<Poll<Event>, End> {
@@ -310,6 +310,8 @@ impl Pipeline {
                 Step::Skipped => {}
                 Step::Answered => {
                     heard |= op.sent != Sent::No;
+                    self.answered_any =
+                        self.answered_any || (op.sent != Sent::No && !op.key.is_own());
                     self.peer.report_failure(op);
                     call.answered = self.cursor.1 + 1;
                     *complete = self.cursor.0;
@@ -318,7 +320,6 @@ impl Pipeline {
             self.cursor.1 += 1;
         }
         if heard {
-            self.answered_any = true;
             self.note_life(now);
         }
         if self.cursor.0 == self.in_flight.len() && !self.socket.inbox.unread().is_empty() {

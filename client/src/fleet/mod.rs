@@ -44,6 +44,18 @@ pub(crate) use owners::{Slot, Source};
 pub(crate) use published::{LiveView, Published};
 pub(crate) use view::{Route, Trust, View};
 
+/// What the simulation runs in the keeper's place.
+#[cfg(test)]
+pub(crate) mod parts {
+    pub(crate) use super::directory::Listed;
+    pub(crate) use super::plan::Settings;
+    pub(crate) use super::polls::{Answer, Content, Request};
+    pub(crate) use super::roster::Roster;
+    pub(crate) use super::rules::{Progress, Rules, Surroundings};
+    pub(crate) use super::server_list::{Id, ServerList};
+    pub(crate) use super::view::Basis;
+}
+
 use self::directory::{Directory, Listed};
 use self::keeper::{End, Keeper};
 use self::local::Local;
@@ -136,7 +148,7 @@ impl Fleet {
             source_ip: options.source_ip,
             runtime: Handle::current(),
             tasks: TaskTracker::new(),
-            on_connect: Arc::new(move || {
+            on_reconnect: Arc::new(move || {
                 let published = to_tell.get().and_then(Weak::upgrade);
                 published.inspect(|published| published.note_connection());
             }),

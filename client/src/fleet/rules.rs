@@ -467,6 +467,11 @@ impl Rules {
         self.config.known.contains(id)
     }
 
+    #[cfg(test)]
+    pub fn known(&self) -> impl Iterator<Item = &Id> {
+        self.config.known.iter()
+    }
+
     pub fn can_use(&self, id: &Id) -> bool {
         self.config.can_use(id)
     }

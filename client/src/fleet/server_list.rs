@@ -85,17 +85,21 @@ impl ServerList {
     ) -> Option<Placement> {
         let known = schemes.iter().find(|it| scheme_text(it) == self.scheme);
         let scheme = known.cloned().or_else(|| self.scheme.parse().ok())?;
-        let server = |member: &Member| {
-            let own = own(&member.id).filter(|own| own.name().is_some() == member.is_named);
-            let server = own.or_else(|| match member.is_named {
-                // Only the name is hashed, and the address is never dialled.
-                true => format!("{}=unknown.invalid", member.id).parse().ok(),
-                false => member.id.parse().ok(),
-            })?;
-            (*server.id() == *member.id).then_some(server.with_weight(member.weight).ok()?)
+        let build = |own: &dyn Fn(&str) -> Option<Server>| {
+            let server = |(index, member): (usize, &Member)| {
+                let own = own(&member.id).filter(|own| own.name().is_some() == member.is_named);
+                let server = own.or_else(|| match member.is_named {
+                    // Only the name is hashed, and the address is never dialled.
+                    true => format!("{}=unknown-{index}.invalid", member.id).parse().ok(),
+                    false => member.id.parse().ok(),
+                })?;
+                (*server.id() == *member.id).then_some(server.with_weight(member.weight).ok()?)
+            };
+            let servers = self.members.iter().enumerate().map(server);
+            Placement::new(scheme.clone(), servers.collect::<Option<_>>()?).ok()
         };
-        let servers = self.members.iter().map(server).collect::<Option<_>>()?;
-        let placement = Placement::new(scheme, servers).ok()?;
+        // Entries from different lists of this process's may have one address between them.
+        let placement = build(&own).or_else(|| build(&|_| None))?;
         Some(placement.with_hash_tag(self.hash_tag))
     }
 }

@@ -13,6 +13,7 @@ use super::dating::{Cutoffs, Stamps, VALUE_FLAGS};
 use super::owners::{Owners, Slot, Slots, Source};
 use super::roster::{History, NumberedLayout, Roster, Stage};
 use super::server_list::{Id, ServerList};
+use super::timing::LEASE;
 use crate::error::Result;
 use crate::key::Key;
 use crate::wire::{Command, Found};
@@ -138,6 +139,13 @@ impl<S> View<S> {
     pub fn covers(&self, moment: Instant, lease: Duration) -> bool {
         let polled_at = self.polled_at.load(Ordering::Acquire);
         polled_at != NEVER_POLLED && self.nanos(moment) <= polled_at + lease.as_nanos() as u64
+    }
+
+    /// Whether a read that was routed by this view at `began` may still be answered by it. In an
+    /// owned fleet a reconnection since then has ended the lease.
+    #[inline]
+    pub fn held_for_read(&self, began: Instant) -> bool {
+        self.is_shared() || self.covers(began, LEASE)
     }
 
     #[inline]

@@ -11,7 +11,7 @@ mod read;
 mod router;
 mod write;
 
-#[cfg(feature = "drain")]
+#[cfg(any(test, feature = "drain"))]
 pub(crate) use call::Call;
 pub(crate) use environment::Environment;
 pub(crate) use router::{Counting, Router};

@@ -45,7 +45,7 @@ impl<E: Environment> Call<'_, E> {
             return self.finish_read(command, None).await;
         }
         let mut reply = self.at_owner(&routed, command.clone()).await?;
-        if view.covers(began, LEASE) && is_final(view, self.key, owner, &mut reply) {
+        if view.held_for_read(began) && is_final(view, self.key, owner, &mut reply) {
             return Ok(reply);
         }
         self.finish_read(command, Some((routed, reply))).await

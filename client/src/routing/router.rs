@@ -182,7 +182,7 @@ impl Router {
         rest: &mut Vec<Rest<'r>>,
         report: &mut impl FnMut(&Op, Option<&Server>, Outcome),
     ) {
-        let (mut answered, read_held) = (None, view.covers(deadline.started, LEASE));
+        let (mut answered, read_held) = (None, view.held_for_read(deadline.started));
         for mut op in ops {
             let mut reply = match server.outcome(&mut op) {
                 Ok(reply) => reply,

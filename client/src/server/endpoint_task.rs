@@ -164,8 +164,12 @@ impl EndpointTask {
             state.restarted(boot.pid << 32 ^ boot.started);
         }
         tracing::debug!(server = self.health.address, dialect = ?opened.dialect, "connected");
+        state.connected(
+            opened.dialect,
+            !is_first || self.health.down_since.is_some(),
+        );
         self.health.mark_up();
-        state.connected(opened.dialect);
+        state.pending_deletes.work.notify_one();
         let peer = self.backlog.queue.peer.clone();
         Pipeline::new(opened.stream, opened.dialect, state.origin(), peer)
     }

@@ -18,7 +18,7 @@ use tokio::task::AbortHandle;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use lease::{Found, Lease, Outcome, Reply};
-pub(crate) use state::{OnConnect, unique_id};
+pub(crate) use state::{OnReconnect, unique_id};
 
 use self::endpoint_task::EndpointTask;
 use self::endpoints::Endpoints;
@@ -44,8 +44,8 @@ pub(crate) struct Context {
     pub runtime: Handle,
     /// The tasks that closing waits for.
     pub tasks: TaskTracker,
-    /// Called for each new connection, before any call uses it.
-    pub on_connect: OnConnect,
+    /// Called for each connection that ends a time without one, before any call uses it.
+    pub on_reconnect: OnReconnect,
 }
 
 /// Dropping it ends its tasks and connections, once the queued calls are answered.
@@ -78,7 +78,10 @@ impl Server {
             .balancer()
             .map(|balancer| Picker::new(balancer, &weights));
         let picker = picker.transpose().map_err(Error::config)?.map(Arc::new);
-        let state = Arc::new(State::new(addresses.len() > 1, context.on_connect.clone()));
+        let state = Arc::new(State::new(
+            addresses.len() > 1,
+            context.on_reconnect.clone(),
+        ));
         let peer = Arc::new(Peer {
             name: match &addresses[..] {
                 [only] => only.address.to_string().into(),

@@ -17,7 +17,7 @@ use crate::wire::{Command, Dialect, Found, Mode, Op, Reply, Sent};
 
 const MAX_LOST_LEASES: usize = 4096;
 
-pub(crate) type OnConnect = Arc<dyn Fn() + Send + Sync>;
+pub(crate) type OnReconnect = Arc<dyn Fn() + Send + Sync>;
 
 pub(crate) struct State {
     /// Tells this server from every other one in the process.
@@ -36,11 +36,11 @@ pub(crate) struct State {
     pub(super) last_counter: AtomicU64,
     /// Keys on which this client may hold a lease that no caller knows of.
     pub lost_leases: Mutex<HashSet<Key>>,
-    on_connect: OnConnect,
+    on_reconnect: OnReconnect,
 }
 
 impl State {
-    pub(super) fn new(several_endpoints: bool, on_connect: OnConnect) -> State {
+    pub(super) fn new(several_endpoints: bool, on_reconnect: OnReconnect) -> State {
         State {
             id: unique_id(),
             boot: AtomicU64::new(0),
@@ -51,7 +51,7 @@ impl State {
             fences: Arc::default(),
             last_counter: AtomicU64::new(0),
             lost_leases: Mutex::default(),
-            on_connect,
+            on_reconnect,
         }
     }
 
@@ -69,10 +69,11 @@ impl State {
         self.last_counter.store(0, Ordering::Release);
     }
 
-    pub(super) fn connected(&self, dialect: Dialect) {
+    pub(super) fn connected(&self, dialect: Dialect, is_back: bool) {
         self.lacks_leases.store(!dialect.leases, Ordering::Release);
-        self.pending_deletes.work.notify_one();
-        (self.on_connect)();
+        if is_back {
+            (self.on_reconnect)();
+        }
     }
 
     /// The command that undoes what `asked` did in finding `found`: any `mg` may win a lease
