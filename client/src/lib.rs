@@ -41,6 +41,8 @@ mod layout;
 mod net;
 mod routing;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod snapshot;
 mod ttl;
 mod value;

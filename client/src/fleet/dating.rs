@@ -83,3 +83,34 @@ impl Cutoffs {
         passed.map_or(0, |(number, _)| *number)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stamps_are_frozen() {
+        let stamps = Stamps {
+            offset: 65_533,
+            latest: 3,
+        };
+        let flags = [0, 1, 2, 3].map(|number| stamps.flags(number));
+        assert_eq!(flags, [0, 0xFFFF_0000, 0x0001_0000, 0x0002_0000]);
+        assert_eq!(
+            flags.map(|flags| stamps.layout(flags | 0x8001)),
+            [0, 1, 2, 3].map(Some)
+        );
+        for foreign in [0x0003_0000, 0xFFFE_0000, 0x8000_0000] {
+            assert_eq!(stamps.layout(foreign), None);
+        }
+    }
+
+    #[test]
+    fn a_stamp_that_has_come_round_means_the_latest_layout() {
+        let stamps = Stamps {
+            offset: 9,
+            latest: 70_000,
+        };
+        assert_eq!(stamps.layout(stamps.flags(5)), Some(5 + STAMPS));
+    }
+}

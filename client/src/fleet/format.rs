@@ -293,3 +293,6 @@ fn optional<T: FromStr>(text: &str) -> Option<Option<T>> {
         _ => text.parse().ok().map(Some),
     }
 }
+
+#[cfg(test)]
+mod tests;

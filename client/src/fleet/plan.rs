@@ -97,6 +97,12 @@ pub(super) fn plan(roster: &Roster, at: &Circumstances<'_>) -> Plan {
         Some(digest) if !config.accepts(digest) && !at.role.is_stranger => {
             Plan::Revise(Stage::Objected(digest, at.objection()))
         }
+        None if !wants_change
+            && !at.role.is_stranger
+            && history.layouts.iter().any(|it| at.has_ended(it)) =>
+        {
+            Plan::Announce(at.tidied(history.clone()))
+        }
         _ if !wants_change => Plan::Wait,
         Some(digest) if digest == config.list.digest => at.conclude_proposal(history, has_stood),
         // Nobody is left to announce it.
@@ -163,35 +169,36 @@ impl Circumstances<'_> {
         {
             return Some(self.then(history, config.list.clone(), window));
         }
-        self.closing(history)
+        let is_unplaceable = |it: &NumberedLayout| it.handover.is_some() && !config.can_place(it);
+        (self.unusable_sources().next().is_some() || history.layouts.iter().any(is_unplaceable))
+            .then(|| self.tidied(history.clone()))
     }
 
-    /// The history without the handovers, and the servers in them, that have to end.
-    fn closing(&self, history: &History) -> Option<History> {
-        let has_ended = |layout: &NumberedLayout| {
-            layout.handover.as_ref().is_some_and(|handover| {
-                (self.open_for)(layout.number) >= Some(handover.window)
-                    || !self.config.can_place(layout)
-            })
-        };
-        let mut closed: BTreeSet<Id> = self
-            .down_among(&self.role.sources, SOURCE_PATIENCE)
-            .collect();
-        closed.extend(self.role.lacking_sources.iter().cloned());
-        if closed.is_empty() && !history.layouts.iter().any(has_ended) {
-            return None;
+    fn has_ended(&self, layout: &NumberedLayout) -> bool {
+        let open_for = (self.open_for)(layout.number);
+        (layout.handover.as_ref()).is_some_and(|handover| open_for >= Some(handover.window))
+    }
+
+    /// Writes wait for these to be taken out of their handovers.
+    fn unusable_sources(&self) -> impl Iterator<Item = Id> {
+        let down = self.down_among(&self.role.sources, SOURCE_PATIENCE);
+        down.chain(self.role.lacking_sources.iter().cloned())
+    }
+
+    /// Ends what has to end of the handovers. Every change takes that along, to save one of its own.
+    fn tidied(&self, mut history: History) -> History {
+        history.close_servers(&self.unusable_sources().collect());
+        for layout in &mut history.layouts {
+            if self.has_ended(layout) || !self.config.can_place(layout) {
+                layout.handover = None;
+            }
         }
-        let mut next = history.clone();
-        next.close_servers(&closed);
-        for layout in next.layouts.iter_mut().filter(|layout| has_ended(layout)) {
-            layout.handover = None;
-        }
-        Some(next)
+        history
     }
 
     fn then(&self, history: &History, list: Arc<ServerList>, window: Duration) -> History {
         let replaced = self.config.replaced.keys().cloned().collect();
-        let mut next = history.clone().then(list, window, replaced);
+        let mut next = self.tidied(history.clone().then(list, window, replaced));
         next.close_servers(&self.role.lacking);
         next
     }

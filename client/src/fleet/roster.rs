@@ -112,6 +112,10 @@ impl Roster {
     /// At the next stage of an announced change. Every process makes the same one.
     pub fn advanced(&self) -> Option<Roster> {
         match self.stage.clone() {
+            // The end of a handover moves no key, so there is nothing to freeze.
+            Stage::Announced(next) if next.in_force().number == self.history.in_force().number => {
+                Some(self.stepped(next, Stage::Steady))
+            }
             Stage::Announced(next) => Some(self.stepped(self.history.clone(), Stage::Frozen(next))),
             Stage::Frozen(next) => Some(self.stepped(next, Stage::Steady)),
             _ => None,

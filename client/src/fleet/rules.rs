@@ -60,8 +60,8 @@ pub(crate) struct Rules {
     /// Rises whenever calls need a new view.
     edition: u64,
     pub is_shared: bool,
-    /// It has had every server in force, so any that it lacks came without it.
-    has_been_complete: bool,
+    /// It has missed polls, so the servers that it lacks may have come while it could not object.
+    has_been_away: bool,
     /// Its list may be out of date, and its discovery source should be asked.
     has_doubts: bool,
     held_up_since: Option<Instant>,
@@ -70,11 +70,15 @@ pub(crate) struct Rules {
     searching_since: Option<Instant>,
     /// It has made a step that every server should get, not only the witnesses.
     reach: Reach,
-    /// The step at which the change that it has announced will be complete.
-    announced: Option<u64>,
+    /// It has announced the change that is under way.
+    has_announced: bool,
     wanted_poll: Option<Instant>,
     last_confirmed: Option<Instant>,
     down_since: BTreeMap<Id, Instant>,
+    /// Servers in force that it has dropped, and that are down. Calls do without them.
+    dead: BTreeSet<Id>,
+    /// The edition at which those were last looked at.
+    checked_edition: u64,
     /// When it first saw each open handover, by the number of its layout.
     opened_at: BTreeMap<u64, Instant>,
     awaits_quiet: bool,
@@ -103,16 +107,18 @@ impl Rules {
             rng,
             edition: 0,
             is_shared: false,
-            has_been_complete: false,
+            has_been_away: false,
             has_doubts: false,
             held_up_since: None,
             propose_from: None,
             searching_since: None,
             reach: Reach::Usual,
-            announced: None,
+            has_announced: false,
             wanted_poll: None,
             last_confirmed: None,
             down_since: BTreeMap::new(),
+            dead: BTreeSet::new(),
+            checked_edition: 0,
             opened_at: BTreeMap::new(),
             awaits_quiet: false,
         };
@@ -207,6 +213,9 @@ impl Rules {
         if self.edition != edition || self.is_shared {
             return Vec::new();
         }
+        if self.is_round_due(now) {
+            self.start_round(now, around);
+        }
         let Some(stored) = &self.stored else {
             return self.polls.requests(now, None, true, |_, _| false);
         };
@@ -293,16 +302,15 @@ impl Rules {
         if gap.is_some_and(|gap| gap > LEASE) {
             // Servers that were down while no poll got through say nothing about themselves.
             self.down_since.clear();
+            self.has_been_away = true;
         }
+        self.has_been_away &= !self.role.lacking.is_empty() || stored.roster.next().is_some();
         if gap.is_some_and(|gap| gap > PAUSE) {
             self.has_doubts = true;
             self.held_up_since = self.held_up_since.map(|_| now);
         }
-        if gap != Some(Duration::ZERO) {
-            let watched = self.role.dropped.iter().chain(&self.role.sources);
-            let down = watched.filter(|id| around.is_down(id));
-            let since = |id: &Id| (id.clone(), self.down_since.get(id).copied().unwrap_or(now));
-            self.down_since = down.map(since).collect();
+        if gap != Some(Duration::ZERO) || self.checked_edition != self.edition {
+            self.check_health(now, around);
         }
         let is_alone = wait_at_stage(&stored.roster.stage).is_some() && self.polls.is_alone(stored);
         let is_quiet = is_alone && around.is_quiet();
@@ -315,7 +323,7 @@ impl Rules {
             seen_for: (confirmed.zip(self.polls.everywhere_since))
                 .and_then(|(confirmed, since)| confirmed.checked_duration_since(since)),
             is_alone: is_quiet,
-            is_left_behind: self.role.has_old_list || self.has_been_complete,
+            is_left_behind: self.role.has_old_list || self.has_been_away,
             held_up_for: self.held_up_since.map(elapsed),
             may_propose: self.propose_from.is_none_or(|at| now >= at),
             down_for: self
@@ -332,13 +340,24 @@ impl Rules {
             Plan::Advance => roster.advanced(),
             Plan::Revise(stage) => Some(roster.revised(stage)),
             Plan::Announce(next) => {
-                (self.reach, self.announced) = (Reach::EveryServer, Some(roster.step + 3));
+                (self.reach, self.has_announced) = (Reach::EveryServer, true);
                 Some(roster.announcing(next, self.rng.u16(..)))
             }
         };
         if let Some(edited) = edited {
             self.adopt(now, Arc::new(Stored::new(edited)));
         }
+    }
+
+    fn check_health(&mut self, now: Instant, around: &impl Surroundings) {
+        let watched = self.role.dropped.iter().chain(&self.role.sources);
+        let down = watched.filter(|id| around.is_down(id));
+        let since = |id: &Id| (id.clone(), self.down_since.get(id).copied().unwrap_or(now));
+        self.down_since = down.map(since).collect();
+        let is_dead = |id: &&Id| self.down_since.contains_key(*id) && !self.settings.is_passive;
+        let dead: BTreeSet<Id> = self.role.dropped.iter().filter(is_dead).cloned().collect();
+        self.edition += u64::from(dead != self.dead);
+        (self.dead, self.checked_edition) = (dead, self.edition);
     }
 
     fn forget_unused_servers(&mut self) {
@@ -365,7 +384,7 @@ impl Rules {
         if is_revision && old.is_some_and(|old| old.step == new.step) {
             return;
         }
-        if self.announced.take_if(|step| *step <= new.step).is_some() {
+        if new.next().is_none() && std::mem::take(&mut self.has_announced) {
             self.reach = Reach::EveryServer;
         }
         self.polls.round_at = None;
@@ -427,7 +446,6 @@ impl Rules {
         let roster = &stored.roster;
         self.config.settle_replacements(roster);
         self.role = self.config.role(roster);
-        self.has_been_complete |= self.role.lacking.is_empty();
         if self.role.is_stranger {
             self.config.replaced.clear();
         }
@@ -473,14 +491,16 @@ impl Rules {
     }
 
     pub fn can_use(&self, id: &Id) -> bool {
-        self.config.can_use(id)
+        self.config.can_use(id) && !self.dead.contains(id)
     }
 
     /// Whether the roster may stay as it is for any length of time.
     pub fn is_at_rest(&self) -> bool {
         match &self.stored {
             Some(stored) => {
-                wait_at_stage(&stored.roster.stage).is_none() && self.down_since.is_empty()
+                wait_at_stage(&stored.roster.stage).is_none()
+                    && self.down_since.is_empty()
+                    && (self.role.dropped.is_empty() || self.role.is_stranger)
             }
             None => self.searching_since.is_none(),
         }

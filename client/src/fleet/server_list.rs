@@ -90,7 +90,9 @@ impl ServerList {
                 let own = own(&member.id).filter(|own| own.name().is_some() == member.is_named);
                 let server = own.or_else(|| match member.is_named {
                     // Only the name is hashed, and the address is never dialled.
-                    true => format!("{}=unknown-{index}.invalid", member.id).parse().ok(),
+                    true => format!("{}=unknown-{index}.invalid", member.id)
+                        .parse()
+                        .ok(),
                     false => member.id.parse().ok(),
                 })?;
                 (*server.id() == *member.id).then_some(server.with_weight(member.weight).ok()?)

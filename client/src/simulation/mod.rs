@@ -1,0 +1,231 @@
+//! Seeded runs of the real rules and the real steps of a call, on a fake clock and fake servers.
+//!
+//! Each run is made twice: with memshard, and with a plain consistent-hash client that does not
+//! coordinate. `MEMSHARD_SIMULATION_RUNS` sets the number of seeds for each row, and `--nocapture`
+//! shows the counts.
+
+mod cache;
+mod clock;
+mod process;
+mod scenario;
+mod traffic;
+mod world;
+
+use std::time::Duration;
+
+use self::process::Process;
+use self::scenario::{Change, Fault};
+use self::traffic::Counts;
+use self::world::World;
+
+const WITHIN: Duration = Duration::from_secs(10);
+
+/// The sums over a row's seeds.
+struct Row {
+    ours: Counts,
+    plain: Counts,
+    slowest: Duration,
+    layouts: u64,
+}
+
+/// Checks what holds in every row: no stale read, and the last list comes into force.
+fn simulate(change: Change, faults: &'static [Fault]) -> Row {
+    let runs = std::env::var("MEMSHARD_SIMULATION_RUNS").map_or(60, |runs| runs.parse().unwrap());
+    let mut row = Row {
+        ours: Counts::default(),
+        plain: Counts::default(),
+        slowest: Duration::ZERO,
+        layouts: 0,
+    };
+    for seed in 0..runs {
+        let (ours, case) = (
+            scenario::run(seed, change, faults, true),
+            format!("{change:?} {faults:?}, seed {seed}"),
+        );
+        assert_eq!(ours.counts.stale_reads, 0, "{case}");
+        row.slowest = row.slowest.max(
+            ours.settled_after
+                .unwrap_or_else(|| panic!("{case} never settled")),
+        );
+        row.ours += ours.counts;
+        row.layouts += ours.layouts;
+        row.plain += scenario::run(seed, change, faults, false).counts;
+    }
+    let Row {
+        ours,
+        plain,
+        slowest,
+        layouts,
+    } = &row;
+    println!(
+        "{change:?} {faults:?}: {layouts} changes, the slowest in {slowest:?}\n  ours  {ours:?}\n  plain {plain:?}"
+    );
+    assert!(ours.hits * 5 > ours.calls, "too few hits to show anything");
+    row
+}
+
+impl Row {
+    #[track_caller]
+    fn loses_nothing(self) -> Row {
+        assert_eq!((self.ours.lost_values, self.ours.second_holders), (0, 0));
+        assert!(
+            self.plain.stale_reads + self.plain.lost_values > 0,
+            "the scenario is harmless"
+        );
+        self
+    }
+
+    #[track_caller]
+    fn loses_no_more_than_plain(self) -> Row {
+        assert!(self.ours.lost_values <= self.plain.lost_values);
+        assert!(self.ours.second_holders <= self.plain.second_holders);
+        self
+    }
+
+    #[track_caller]
+    fn fails_no_more_than_plain(self) -> Row {
+        assert!(self.ours.failed_calls <= self.plain.failed_calls);
+        self
+    }
+
+    #[track_caller]
+    fn is_prompt(self) -> Row {
+        assert!(self.layouts > 0 && self.slowest <= WITHIN);
+        self
+    }
+}
+
+#[test]
+fn changes_without_faults_lose_nothing_and_fail_no_call() {
+    use Change::*;
+    for change in [Grow, SetServers, DeployWithPrevious, RollBackHalfway, Alone] {
+        simulate(change, &[])
+            .loses_nothing()
+            .fails_no_more_than_plain()
+            .is_prompt();
+    }
+}
+
+#[test]
+fn servers_that_cannot_be_used_lose_only_their_own_keys() {
+    let row = simulate(Change::DeployWithout, &[]);
+    row.loses_no_more_than_plain()
+        .fails_no_more_than_plain()
+        .is_prompt();
+    let row = simulate(Change::RestartServers, &[]);
+    row.loses_no_more_than_plain().fails_no_more_than_plain();
+}
+
+/// The servers that such a process lacks count as down for it, so it fails more calls.
+#[test]
+fn an_old_list_removes_nothing_without_consent() {
+    simulate(Change::RollBack, &[])
+        .loses_no_more_than_plain()
+        .is_prompt();
+    simulate(Change::OldCronJob, &[]).loses_no_more_than_plain();
+}
+
+#[test]
+fn a_failure_never_changes_the_layout() {
+    use Fault::*;
+    let row = simulate(
+        Change::None,
+        &[
+            Pause, Kill, Cut, Split, Outage, Restart, LoseRoster, Stranger, Delays,
+        ],
+    );
+    assert_eq!(row.layouts, 0);
+}
+
+#[test]
+fn processes_pause_and_die() {
+    for change in [
+        Change::Grow,
+        Change::SetServers,
+        Change::RollBackHalfway,
+        Change::Alone,
+    ] {
+        simulate(change, &[Fault::Pause]).loses_no_more_than_plain();
+        simulate(change, &[Fault::Kill])
+            .loses_no_more_than_plain()
+            .fails_no_more_than_plain();
+    }
+}
+
+#[test]
+fn rosters_are_lost_and_strangers_come() {
+    for change in [Change::Grow, Change::SetServers] {
+        for faults in [
+            &[Fault::LoseRoster],
+            &[Fault::MoveSlabs],
+            &[Fault::Stranger],
+        ] {
+            simulate(change, faults)
+                .loses_nothing()
+                .fails_no_more_than_plain();
+        }
+    }
+}
+
+#[test]
+fn links_and_servers_fail() {
+    for change in [Change::Grow, Change::SetServers] {
+        for faults in [
+            &[Fault::Cut][..],
+            &[Fault::Split],
+            &[Fault::Outage, Fault::Restart],
+            &[Fault::Delays],
+        ] {
+            simulate(change, faults).loses_no_more_than_plain();
+        }
+    }
+}
+
+#[test]
+fn everything_at_once() {
+    use {Change::*, Fault::*};
+    for change in [
+        Grow,
+        SetServers,
+        DeployWithPrevious,
+        DeployWithout,
+        RollBackHalfway,
+        RollBack,
+        OldCronJob,
+        Alone,
+    ] {
+        let faults = &[
+            Pause, Pause, Kill, Cut, Split, Outage, Restart, LoseRoster, MoveSlabs, Delays,
+        ];
+        simulate(change, faults).loses_no_more_than_plain();
+    }
+}
+
+#[test]
+fn a_thousand_servers_and_two_hundred_clients_change_in_time_and_rest_cheaply() {
+    const CLIENTS: u64 = 200;
+    let (world, list) = (World::new(1001, 1), Vec::from_iter(0..1001));
+    let start = |_| {
+        world.clock.run_for(Duration::from_millis(5));
+        Process::start(&world, true, &list[..1000], None)
+    };
+    let processes: Vec<_> = (0..CLIENTS).map(start).collect();
+    world.clock.run_for(Duration::from_secs(2));
+
+    let before = (world.roster_reads.get(), world.roster_writes.get());
+    world.clock.run_for(Duration::from_secs(3));
+    assert!(world.roster_reads.get() - before.0 <= CLIENTS * 8 * 3 + 8);
+    assert_eq!(world.roster_writes.get(), before.1);
+
+    for process in &processes {
+        world.clock.run_for(Duration::from_millis(10));
+        process.set_servers(&list);
+    }
+    let began = world.clock.now();
+    while !processes.iter().all(|process| process.layout() == 1) {
+        world.clock.run_for(Duration::from_millis(100));
+        assert!(world.clock.now() - began <= WITHIN);
+    }
+    println!("in force for all after {:?}", world.clock.now() - began);
+    world.clock.stop();
+}

@@ -1,0 +1,279 @@
+//! What the application does, and the judge of what it gets.
+
+use std::cell::{Cell, RefCell};
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fastrand::Rng;
+use tokio::time::Instant;
+
+use super::process::Process;
+use crate::error::Result;
+use crate::key::Key;
+use crate::routing::Environment;
+use crate::server::Reply;
+use crate::wire::{Command, Mode};
+
+const VALUES: usize = 8;
+const LOCKS: usize = 3;
+const COUNTERS: usize = 3;
+const LOCK_SECONDS: u32 = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub calls: u64,
+    pub hits: u64,
+    pub stale_reads: u64,
+    pub lost_values: u64,
+    pub second_holders: u64,
+    pub failed_calls: u64,
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Counts) {
+        self.calls += other.calls;
+        self.hits += other.hits;
+        self.stale_reads += other.stale_reads;
+        self.lost_values += other.lost_values;
+        self.second_holders += other.second_holders;
+        self.failed_calls += other.failed_calls;
+    }
+}
+
+/// A set, a delete or a load. Its position among a key's writes is the value that it stores.
+struct Write {
+    is_delete: bool,
+    began: Instant,
+    acknowledged: Option<Instant>,
+    /// When it was first known to have taken effect, by its reply or by a read.
+    seen: Option<Instant>,
+    is_lost: bool,
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    pub counts: RefCell<Counts>,
+    writes: [RefCell<Vec<Write>>; VALUES],
+    /// Until when each lock is surely held.
+    held_until: [Cell<Option<Instant>>; LOCKS],
+    /// The highest sum that each counter has returned since it was last lost.
+    sums: [Cell<u64>; COUNTERS],
+}
+
+fn key(kind: &str, index: usize) -> Key {
+    Key::new(b"", format!("{kind}{index}").as_bytes()).unwrap()
+}
+
+fn store(mode: Mode, number: usize, exptime: u32) -> Command {
+    let raw = Bytes::from(number.to_string()).into();
+    Command::Store { mode, raw, exptime }
+}
+
+impl Traffic {
+    /// Uses every key, so that none is left behind when a handover ends.
+    pub async fn sweep(&self, process: &Process) {
+        for index in 0..VALUES {
+            self.judge(process, self.get(process, index)).await;
+        }
+        for index in 0..COUNTERS {
+            self.judge(process, self.count(process, index)).await;
+        }
+    }
+
+    pub async fn call(&self, process: &Process, rng: &mut Rng) {
+        let value = rng.usize(..VALUES);
+        // Some keys are seldom written, so that a stale value lasts long enough to be read.
+        let writes = rng.u8(..100) < [40, 10][value % 2];
+        match rng.u8(..10) {
+            0..2 => {
+                self.judge(process, self.lock(process, rng.usize(..LOCKS), rng))
+                    .await
+            }
+            2..4 => {
+                self.judge(process, self.count(process, rng.usize(..COUNTERS)))
+                    .await
+            }
+            _ if writes => {
+                self.judge(process, self.write(process, value, rng.u8(..4) == 0))
+                    .await
+            }
+            4 => self.judge(process, self.fetch(process, value, rng)).await,
+            _ => self.judge(process, self.get(process, value)).await,
+        }
+    }
+
+    /// A call during which its own process was paused would have timed out with any client.
+    async fn judge(&self, process: &Process, call: impl Future<Output = Result<()>>) {
+        let began = process.now();
+        let result = call.await;
+        process.give_leases_back();
+        let was_paused = process
+            .life
+            .paused_until
+            .get()
+            .is_some_and(|until| until > began);
+        let mut counts = self.counts.borrow_mut();
+        counts.calls += 1;
+        counts.failed_calls += u64::from(result.is_err() && !was_paused);
+    }
+
+    fn begin_write(&self, index: usize, began: Instant, is_delete: bool) -> usize {
+        let mut writes = self.writes[index].borrow_mut();
+        writes.push(Write {
+            is_delete,
+            began,
+            acknowledged: None,
+            seen: None,
+            is_lost: false,
+        });
+        writes.len() - 1
+    }
+
+    async fn write(&self, process: &Process, index: usize, is_delete: bool) -> Result<()> {
+        let number = self.begin_write(index, process.now(), is_delete);
+        let command = if is_delete {
+            Command::Delete
+        } else {
+            store(Mode::Set, number, 0)
+        };
+        process.run(&key("value", index), command).await?;
+        let write = &mut self.writes[index].borrow_mut()[number];
+        write.acknowledged = Some(process.now());
+        write.seen.get_or_insert(process.now());
+        Ok(())
+    }
+
+    async fn get(&self, process: &Process, index: usize) -> Result<()> {
+        let began = process.now();
+        let reply = process.run(&key("value", index), Command::Get).await?;
+        self.check_read(index, began, process.now(), &reply);
+        Ok(())
+    }
+
+    /// What it loads is as of the moment when it has the lease: any write that begins later wins.
+    async fn fetch(&self, process: &Process, index: usize, rng: &mut Rng) -> Result<()> {
+        let (key, began) = (key("value", index), process.now());
+        // A fetch that gets an error loads, and stores nothing.
+        let Ok(reply) = process.run(&key, Command::Lease { exptime: 10 }).await else {
+            return Ok(());
+        };
+        self.check_read(index, began, process.now(), &reply);
+        let Reply::Found(mut lease) = reply else {
+            return Ok(());
+        };
+        if lease.lease.is_some() {
+            let number = self.begin_write(index, process.now(), false);
+            self.writes[index].borrow_mut()[number].seen = Some(process.now());
+            process
+                .world
+                .clock
+                .sleep(Duration::from_millis(rng.u64(..20).pow(3)))
+                .await;
+            if let Ok(Reply::Done) = process
+                .run(&key, store(Mode::Fill(lease.token), number, 0))
+                .await
+            {
+                lease.spend_lease();
+            }
+        }
+        Ok(())
+    }
+
+    fn check_read(&self, index: usize, began: Instant, ended: Instant, reply: &Reply) {
+        let (writes, counts) = (
+            &mut *self.writes[index].borrow_mut(),
+            &mut *self.counts.borrow_mut(),
+        );
+        match reply {
+            Reply::Found(found) if !found.is_placeholder() => {
+                assert_eq!(found.raw.flags, 0, "a stamp has reached the application");
+                let number: usize = crate::value::decode(found.raw.clone()).unwrap();
+                let seen = *writes[number].seen.get_or_insert(ended);
+                // A write began after this value took effect, and was acknowledged before the read.
+                let replaces =
+                    |it: &Write| it.began > seen && it.acknowledged.is_some_and(|at| at < began);
+                counts.hits += 1;
+                counts.stale_reads += u64::from(writes.iter().any(replaces));
+            }
+            _ => {
+                // The last write was a set, and all before it had ended, so nothing explains a miss.
+                let Some((last, earlier)) = writes.split_last_mut() else {
+                    return;
+                };
+                let has_ended =
+                    |it: &Write| !it.is_delete || it.acknowledged.is_some_and(|at| at < last.began);
+                if !last.is_delete
+                    && last.acknowledged.is_some_and(|at| at < began)
+                    && earlier.iter().all(has_ended)
+                    && !std::mem::replace(&mut last.is_lost, true)
+                {
+                    counts.lost_values += 1;
+                }
+            }
+        }
+    }
+
+    /// As the verb does it, through a placeholder.
+    async fn add(&self, process: &Process, key: &Key, exptime: u32) -> Result<bool> {
+        if let Reply::Done = process.run(key, store(Mode::Add, 0, exptime)).await? {
+            return Ok(true);
+        }
+        match process.run(key, Command::GetMetadata).await? {
+            Reply::Found(found) if found.is_placeholder() => {
+                let filled = process
+                    .run(key, store(Mode::Fill(found.token), 0, exptime))
+                    .await?;
+                Ok(matches!(filled, Reply::Done))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    async fn lock(&self, process: &Process, index: usize, rng: &mut Rng) -> Result<()> {
+        let (key, held_until) = (key("lock", index), &self.held_until[index]);
+        let expiry = process.now() + Duration::from_secs(LOCK_SECONDS.into());
+        let hold = Duration::from_millis(rng.u64(..3000));
+        if !self.add(process, &key, LOCK_SECONDS).await? || process.now() >= expiry {
+            return Ok(());
+        }
+        if held_until.get().is_some_and(|until| process.now() < until) {
+            self.counts.borrow_mut().second_holders += 1;
+        }
+        held_until.set(Some(expiry));
+        process.world.clock.sleep(hold).await;
+        // So late, or after a second holder, the delete would free somebody else's lock.
+        if held_until.get() == Some(expiry) && process.now() + Duration::from_secs(4) < expiry {
+            held_until.set(None);
+            process.run(&key, Command::Delete).await?;
+        }
+        Ok(())
+    }
+
+    async fn count(&self, process: &Process, index: usize) -> Result<()> {
+        let (key, sum) = (key("counter", index), &self.sums[index]);
+        let before = sum.get();
+        let now = match process
+            .run(
+                &key,
+                Command::Count {
+                    delta: 1,
+                    down: false,
+                },
+            )
+            .await?
+        {
+            Reply::Number(now) => now,
+            _ => 0,
+        };
+        if before > 0 && now <= before && sum.get() >= before {
+            self.counts.borrow_mut().lost_values += 1;
+            sum.set(0);
+        }
+        sum.set(sum.get().max(now));
+        if now == 0 {
+            self.add(process, &key, 0).await?;
+        }
+        Ok(())
+    }
+}
