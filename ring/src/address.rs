@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::error::quoted;
+use crate::error::{ONLY_SERVERS, quoted};
 
 /// The port of a server that is written without one.
 pub const DEFAULT_PORT: u16 = 11211;
@@ -80,9 +80,31 @@ pub(crate) fn is_path(text: &str) -> bool {
     text.starts_with('/') || text.starts_with("./")
 }
 
+/// Takes off `unix:`, `inet:`, `inet6:` or `tcp:`. Before a port, these are names of hosts.
+pub(crate) fn strip_family(text: &str) -> &str {
+    let Some((family, rest)) = text.split_once(':') else {
+        return text;
+    };
+    let is = |name: &str| family.eq_ignore_ascii_case(name);
+    let is_host = || {
+        !split_before_colon(rest)
+            .0
+            .bytes()
+            .all(|b| b.is_ascii_digit())
+    };
+    let fits = if is_path(rest) {
+        is("unix") && !rest.starts_with("//")
+    } else {
+        (is("inet") || is("inet6") || is("tcp")) && is_host()
+    };
+    if fits { rest } else { text }
+}
+
 /// Reads an address and its weight. The caller adds the entry to the error.
 pub(crate) fn parse_endpoint(text: &str) -> Result<Endpoint, String> {
+    refuse_discovery(text)?;
     let Some((protocol, rest)) = text.split_once("://") else {
+        let text = strip_family(text);
         return if is_path(text) {
             parse_unix(text)
         } else {
@@ -100,8 +122,36 @@ pub(crate) fn parse_endpoint(text: &str) -> Result<Endpoint, String> {
     }
 }
 
+/// `dns+name` stands for every address of the name, which takes a lookup to know.
+fn refuse_discovery(text: &str) -> Result<(), String> {
+    let Some((kind, target)) = text.split_once('+') else {
+        return Ok(());
+    };
+    let advice = match kind.to_ascii_lowercase().as_str() {
+        "dns" => "use",
+        "dnssrv" | "dnssrvnoa" => "SRV records are not read, so give the hosts' name and port to",
+        _ => return Ok(()),
+    };
+    let arguments = match parse_tcp(target).map(|endpoint| endpoint.address) {
+        Ok(Address::Tcp { host, port }) if !host.starts_with('_') => {
+            format!("{}, {port}", quoted(&host))
+        }
+        _ => "\"NAME\", PORT".into(),
+    };
+    Err(format!(
+        "this names a discovery source, not a server; {advice} Builder::discover(Dns::new({arguments}))"
+    ))
+}
+
 fn parse_unix(text: &str) -> Result<Endpoint, String> {
+    if text.starts_with("//") {
+        return Err("a socket path starts with one /, a URL with tcp://, a comment with #".into());
+    }
     let (path, suffix) = split_before_colon(text);
+    // Any text is a path, so the end of a string or an array would go unnoticed.
+    if path.ends_with(['"', '\'']) || (path.ends_with(']') && !path.contains('[')) {
+        return Err("a socket path ends in a quote or ] that was never opened; remove it".into());
+    }
     if let Some(bad) = path.chars().find(|&c| is_list_syntax(c)) {
         return Err(format!("a socket path cannot contain {bad:?}"));
     }
@@ -117,6 +167,9 @@ fn parse_tcp(text: &str) -> Result<Endpoint, String> {
         None => split_host(text)?,
     };
     let (port, suffix) = match suffix.strip_prefix(':').map(split_before_colon) {
+        Some((port, _)) if host == "unix" && decimal::<u64>(port).is_none() => {
+            return Err("a socket path starts with / or ./".into());
+        }
         Some((port, suffix)) => (parse_port(port)?, suffix),
         None => (DEFAULT_PORT, suffix),
     };
@@ -133,7 +186,10 @@ fn split_ipv6(text: &str) -> Result<(&str, &str), String> {
     let (host, suffix) = text.split_once(']').ok_or("the closing ] is missing")?;
     let (ip, zone) = host.split_once('%').unwrap_or((host, ""));
     if ip.parse::<Ipv6Addr>().is_err() || !zone.chars().all(is_host_char) {
-        return Err(format!("{} is not an IPv6 address", quoted(host)));
+        return Err(format!(
+            "{} is not an IPv6 address; write a host without brackets, and leave out headings",
+            quoted(host)
+        ));
     }
     Ok((host, suffix))
 }
@@ -148,7 +204,10 @@ fn split_host(text: &str) -> Result<(&str, &str), String> {
     }
     let (host, suffix) = split_before_colon(text);
     if let Some(bad) = host.chars().find(|&c| !is_host_char(c)) {
-        return Err(format!("a host cannot contain {bad:?}"));
+        return Err(format!("a host cannot contain {bad:?}; {ONLY_SERVERS}"));
+    }
+    if suffix == ":" {
+        return Err(format!("the port is missing; {ONLY_SERVERS}"));
     }
     if !host.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_') {
         return Err("the host is missing, or does not start with a letter or a digit".into());
@@ -167,7 +226,7 @@ fn is_host_char(c: char) -> bool {
 
 /// Whether a list would read `c` as something other than part of a name or a path.
 pub(crate) fn is_list_syntax(c: char) -> bool {
-    c.is_whitespace() || matches!(c, ',' | '#' | '(' | '|' | ')')
+    c.is_whitespace() || matches!(c, ',' | ';' | '#' | '(' | '|' | ')')
 }
 
 fn split_before_colon(text: &str) -> (&str, &str) {

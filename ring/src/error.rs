@@ -3,7 +3,7 @@ use std::fmt;
 /// A server list, scheme, route table, hash tag or balancer was refused.
 ///
 /// The message names the entry at fault. It is safe to log: control characters are escaped
-/// and a `user:password@` part is left out.
+/// and a `user:password@` part and the values of options are left out.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -26,6 +26,10 @@ impl Error {
         Self::new(format!("line {line}: {self}"))
     }
 }
+
+/// The advice for text that looks like a piece of a configuration file.
+pub(crate) const ONLY_SERVERS: &str =
+    "write only the servers, as [NAME=]HOST:PORT with commas between them";
 
 /// A user's text as it may appear in a message: escaped, and cut short if it is long.
 pub(crate) fn quoted(text: &str) -> String {

@@ -1,9 +1,14 @@
 //! Server lists as people type and save them.
 
-use std::collections::{HashMap, HashSet};
+mod split;
 
-use crate::error::quoted;
-use crate::server::refuse_credentials;
+use std::collections::{HashMap, HashSet};
+use std::net::Ipv4Addr;
+
+use self::split::{Place, Run, Splitter};
+use crate::address::{decimal, is_path};
+use crate::error::{ONLY_SERVERS, quoted};
+use crate::server::{is_bare_word, option_error, refuse_credentials};
 use crate::{Address, Error, Server};
 
 /// The most servers in one list.
@@ -11,8 +16,9 @@ pub const MAX_SERVERS: usize = 4096;
 
 /// Reads servers from entries, each of which may itself be a list.
 ///
-/// Servers are separated by commas or white space. `#` starts a comment; a byte-order mark,
-/// blank lines and trailing commas are ignored.
+/// Servers are separated by commas, semicolons or white space. `#` starts a comment; a
+/// byte-order mark, blank lines and trailing commas are ignored. A list may be quoted, an array
+/// as in JSON, or YAML items, which may name a server as twemproxy does.
 ///
 /// ```
 /// let servers = memshard_ring::parse_servers(["a, b:11212  # rack 1", "c:11211:2"])?;
@@ -22,24 +28,30 @@ pub const MAX_SERVERS: usize = 4096;
 ///
 /// # Errors
 ///
-/// A malformed entry, a duplicate, no server at all, or more than [`MAX_SERVERS`]. The error
-/// names the entry and, in text of several lines, its line.
+/// A malformed entry, an option, a word that may be a name as well as a server, a duplicate, no
+/// server at all, or more than [`MAX_SERVERS`]. The error names the entry and, in text of several
+/// lines, its line.
 pub fn parse_servers<I: IntoIterator<Item: AsRef<str>>>(entries: I) -> Result<Vec<Server>, Error> {
     let mut servers = Vec::new();
     let mut seen = Seen::default();
     for text in entries {
+        let mut splitter = Splitter::default();
         for_each_line(text.as_ref(), |line| {
-            // A password may contain separators, so no entry is shown before all are checked,
-            // and then only the last piece, which holds the host.
-            let refusals = split_entries(line).filter_map(|entry| refuse_credentials(entry).err());
-            refusals.last().map_or(Ok(()), Err)?;
-            for entry in split_entries(line) {
-                let server = entry.parse()?;
-                seen.admit(&server)?;
-                servers.push(server);
-            }
-            Ok(())
+            // A password may contain separators, so no entry is shown before all are checked.
+            refuse_credentials_in(line, |c| is_separator(c) || c == ';')?;
+            let mut after_unnamed = false;
+            let read = splitter.split(line, |run| {
+                for server in read_run(run, after_unnamed)? {
+                    seen.admit(&server)?;
+                    after_unnamed |= server.name().is_none();
+                    servers.push(server);
+                }
+                Ok(())
+            });
+            // The end of a password may have passed for a socket path.
+            read.or_else(|error| refuse_credentials_in(line, char::is_whitespace).and(Err(error)))
         })?;
+        splitter.finish()?;
     }
     seen.finish()?;
     Ok(servers)
@@ -85,14 +97,99 @@ pub(crate) fn is_separator(c: char) -> bool {
     c == ',' || c.is_whitespace()
 }
 
-/// Splits at separators, except between a balancer's parentheses.
-fn split_entries(line: &str) -> impl Iterator<Item = &str> {
-    let mut in_parentheses = false;
-    line.split(move |c| {
-        in_parentheses = c == '(' || (in_parentheses && c != ')');
-        !in_parentheses && is_separator(c)
+/// Shows only the last piece with an `@`, which holds the host.
+fn refuse_credentials_in(line: &str, separator: fn(char) -> bool) -> Result<(), Error> {
+    let refusal = line
+        .rsplit(separator)
+        .find_map(|piece| refuse_credentials(piece.trim_matches(['[', '(', '"', '\''])).err());
+    refusal.map_or(Ok(()), Err)
+}
+
+/// Reads words that only white space separates, unless one of them may not be a server.
+fn read_run(run: &Run, after_unnamed: bool) -> Result<Vec<Server>, Error> {
+    let words = run.words.as_slice();
+    if let (Place::YamlItem, &[address, name]) = (run.place, words)
+        && has_twemproxy_form(address)
+        && is_bare_word(name)
+    {
+        address.parse::<Server>()?;
+        return Ok(vec![format!("{name}={address}").parse()?]);
+    }
+    let mut servers = Vec::new();
+    let mut previous = "";
+    for &word in words {
+        // Among several servers an IP address is one more; beside one it may be its name.
+        let may_be_name =
+            is_bare_word(word) && (words.len() == 2 || word.parse::<Ipv4Addr>().is_err());
+        if may_be_name && has_twemproxy_form(previous) {
+            return Err(name_or_server(previous, word));
+        }
+        let server: Server = word.parse()?;
+        // Connection strings put options after semicolons.
+        if let Some((key, value)) = server.name().and(word.split_once('='))
+            && run.among_semicolons
+            && after_unnamed
+            && is_bare_word(value)
+        {
+            return Err(option_error(key));
+        }
+        servers.push(server);
+        previous = word;
+    }
+    refuse_doubtful_words(run)?;
+    Ok(servers)
+}
+
+/// Whether the word is `host:port:weight` or `/path:weight`, which twemproxy follows with a name.
+fn has_twemproxy_form(word: &str) -> bool {
+    let numbers = word
+        .rsplit(':')
+        .take_while(|part| decimal::<u64>(part).is_some());
+    if is_path(word) {
+        return numbers.count() == 1;
+    }
+    numbers.count() == 2 && !word.contains(['=', '/'])
+}
+
+fn refuse_doubtful_words(run: &Run) -> Result<(), Error> {
+    let &[first, second, ..] = run.words.as_slice() else {
+        return Ok(());
+    };
+    let some_bare = run.words.iter().any(|word| is_bare_word(word));
+    let all_bare = run.words.iter().all(|word| is_bare_word(word));
+    // nginx and HAProxy start a line with this word.
+    if first == "server" && (!all_bare || run.among_semicolons) {
+        return Err(Error::new(format!(
+            "\"server\" could be a keyword or a host; {ONLY_SERVERS}"
+        )));
+    }
+    let doubtful = match run.place {
+        Place::YamlItem => true,
+        _ if run.among_semicolons => some_bare,
+        Place::ArrayItem => some_bare,
+        Place::Quotes => some_bare && !all_bare,
+        Place::Plain => false,
+    };
+    if !doubtful {
+        return Ok(());
+    }
+    Err(match run.words.len() {
+        2 if is_bare_word(first) && !is_bare_word(second) => name_or_server(second, first),
+        2 if !first.contains('=') && !second.contains('=') => name_or_server(first, second),
+        _ => Error::in_server(first, format!("other words follow it; {ONLY_SERVERS}")),
     })
-    .filter(|entry| !entry.is_empty())
+}
+
+fn name_or_server(address: &str, word: &str) -> Error {
+    Error::in_server(
+        address,
+        format!(
+            "{} could be its name or another server; write {} for a name, or {} for two servers",
+            quoted(word),
+            quoted(&format!("{word}={address}")),
+            quoted(&format!("{address}, {word}"))
+        ),
+    )
 }
 
 #[derive(Default)]

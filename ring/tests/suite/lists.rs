@@ -77,10 +77,11 @@ fn a_bad_entry_is_named_with_its_fault() {
         (":1", "host is missing"),
         ("11211", "neither"),
         ("10.0.0.256", "neither"),
-        ("a;b", "cannot contain ';'"),
+        ("a!b", "cannot contain '!'"),
         ("=a", "name before ="),
         ("redis://a", "unknown protocol"),
         ("unix://a", "starts with /"),
+        ("unix:m.sock", "starts with /"),
         ("random(a|b)", "needs a name"),
         ("t=fastest(a|b)", "unknown balancer"),
         ("t=random(a|b", "closing )"),
@@ -138,6 +139,15 @@ fn passwords_are_never_shown() {
         "bob:sesame=x@sesame@host",
         "bob:sesame,x@sesame,y@host",
         "t=random(a|bob:sesame@host)",
+        "t=random(a | bob:sesame@host)",
+        "bob:sesame;x@host",
+        "bob:sesame;/x@host",
+        "bob:sesame?x@host",
+        "['bob:sesame\"]x@host']",
+        "- bob:sesame@host:1:1 name",
+        "--SERVER=bob:sesame@host",
+        "bob:x@host?password=sesame",
+        "host?password=x@sesame",
     ] {
         let message = parse_servers([list]).unwrap_err().to_string();
         assert!(message.contains("set separately"), "{message}");
@@ -151,8 +161,208 @@ fn hidden_characters_are_refused_and_escaped() {
     assert_refused(parse_servers(["a\u{200b}=host"]), r"\u{200b}");
 }
 
+#[track_caller]
+fn assert_read(text: &str, expected: &str) {
+    let servers = parse_servers([text]).unwrap_or_else(|error| panic!("{text:?}: {error}"));
+    let shown: Vec<_> = servers.iter().map(Server::to_string).collect();
+    assert_eq!(shown.join(" "), expected, "{text:?}");
+    assert_eq!(parse_servers([expected]).unwrap(), servers);
+}
+
+#[test]
+fn a_yaml_item_names_its_server_as_twemproxy_does() {
+    assert_read(
+        "---\n  - 10.0.0.1:11211:1 shard1 # old\n  - '10.0.0.2:11211:2 2'\n  - /m.sock:3 10.0.0.9",
+        "shard1=10.0.0.1:11211 2=10.0.0.2:11211:2 10.0.0.9=/m.sock:3",
+    );
+    assert_read("- a\n- \"b:1:2\"\n- n=c", "a:11211 b:1:2 n=c:11211");
+}
+
+#[test]
+fn a_word_that_may_be_a_name_is_not_taken_for_a_server() {
+    for (text, advice) in [
+        ("10.0.0.1:11211:1 shard1", "shard1=10.0.0.1:11211:1"),
+        ("10.0.0.1:11211:1 shard1", "10.0.0.1:11211:1, shard1"),
+        ("a:1:1\ts1 b:1:1 s2", "s1=a:1:1"),
+        ("a:1:1 7", "7=a:1:1"),
+        ("a:1:1 10.0.0.9", "10.0.0.9=a:1:1"),
+        ("[::1]:1:1 s1.example", "s1.example=[::1]:1:1"),
+        ("/m.sock:1 s1", "s1=/m.sock:1"),
+        ("[\"a:1:1 s1\"]", "s1=a:1:1"),
+        ("'a:1 s1'", "s1=a:1"),
+        ("- a:1 s1", "s1=a:1"),
+        ("- a:1:1 old:1", "old:1=a:1:1"),
+        ("s1 a:1; s2 b:1", "s1=a:1"),
+        ("server a:1;", "keyword"),
+        ("server s1 a:1 check", "keyword"),
+    ] {
+        assert_refused(parse_servers([text]), advice);
+    }
+}
+
+#[test]
+fn white_space_separates_what_can_only_be_servers() {
+    for (text, expected) in [
+        ("cache1 cache2", "cache1:11211 cache2:11211"),
+        ("a:1 b", "a:1 b:11211"),
+        ("a:1:2 b:1", "a:1:2 b:1"),
+        ("a:1:2, b", "a:1:2 b:11211"),
+        ("a:1:2\nb", "a:1:2 b:11211"),
+        ("n=a:1:2 b", "n=a:1:2 b:11211"),
+        ("a user=b", "a:11211 user=b:11211"),
+        ("a protocol=b:1", "a:11211 protocol=b:1"),
+        ("/o'hara/m[1] [::1]:1=a", "/o'hara/m[1] [::1]:1=a:11211"),
+    ] {
+        assert_read(text, expected);
+    }
+}
+
+#[test]
+fn options_are_refused_by_name_without_their_values() {
+    for (text, advice) in [
+        ("cache1:11211?protocol=ascii", "\"protocol\""),
+        ("cache1:11211?protocol=ascii", "write \"cache1:11211\""),
+        ("tcp://a:1?persistent=1&weight=2, b", "persistent, weight"),
+        ("tcp://a:1?persistent=1&weight=2, b", "write \"a:1:2\""),
+        ("unix:///m.sock?persistent=1", "write \"/m.sock\""),
+        ("n=a/?password=sesame", "write \"n=a:11211\""),
+        ("a:1/?2", "write \"a:1:2\""),
+        ("a:1&mode=sesame", "\"mode\""),
+        ("a:1;mode=sesame", "\"mode\""),
+        ("a:1,password=sesame", "\"password\""),
+        ("a:1 protocol=ascii", "protocol=HOST:PORT"),
+        ("a:1 fail_timeout=5s", "fail_timeout"),
+        ("a:1 noreply=true", "noreply"),
+        ("a:1 weight=2", "HOST:PORT:WEIGHT"),
+        ("--SERVER=a --BINARY-PROTOCOL", "--BINARY-PROTOCOL"),
+        ("--SERVER=a --NAMESPACE=sesame", "--NAMESPACE"),
+        ("--SERVER=a?password=sesame", "\"password\""),
+    ] {
+        let message = parse_servers([text]).unwrap_err().to_string();
+        assert!(message.contains(advice), "{text}: {message}");
+        assert!(!message.contains("sesame"), "{message}");
+    }
+}
+
+#[test]
+fn other_clients_lists_are_read() {
+    for (text, expected) in [
+        ("cache1;cache2", "cache1:11211 cache2:11211"),
+        ("/a.sock;/b.sock", "/a.sock /b.sock"),
+        ("a:1:2; b;/m@1;", "a:1:2 b:11211 /m@1"),
+        ("x=a;y=b", "x=a:11211 y=b:11211"),
+        ("unix:/run/m.sock", "/run/m.sock"),
+        ("unix:/x=y@1:2 n=unix:./m", "/x=y@1:2 n=./m"),
+        ("inet6:[::1]:11211", "[::1]:11211"),
+        ("inet:10.0.0.1 tcp:a:1", "10.0.0.1:11211 a:1"),
+        ("unix:1 inet:1:2", "unix:1 inet:1:2"),
+        ("--SERVER=a --server=b:1/?2", "a:11211 b:1:2"),
+        ("--SOCKET=\"/m.sock\"/?3", "/m.sock:3"),
+    ] {
+        assert_read(text, expected);
+    }
+}
+
+#[test]
+fn quotes_and_arrays_are_read() {
+    for text in [
+        r#"["a:1", "b:1"]"#,
+        r#"["a:1","b:1"];"#,
+        "\u{feff}[\r\n  'a:1', # it's first\r\n  'b:1',\r\n]\r\n",
+        "('a:1', 'b:1')",
+        "[a:1, b:1]",
+        "'a:1;b:1'",
+        r#""a:1 b:1""#,
+        r#""a:1" "b:1""#,
+    ] {
+        assert_read(text, "a:1 b:1");
+    }
+    assert_read("[a:1]", "a:1");
+    assert_read("\"a b\"", "a:11211 b:11211");
+    assert_read("[[::1]:1, [::2]]", "[::1]:1 [::2]:11211");
+    assert_read("['/m@1', 't=random(a:1 | b:1)']", "/m@1 t=random(a:1|b:1)");
+}
+
+#[test]
+fn the_rest_of_a_configuration_is_not_taken_for_servers() {
+    for (text, advice) in [
+        ("servers:\n - a", "write only the servers"),
+        ("servers = ['a']", "write only the servers"),
+        ("SERVERS=\"a,b\"", "write only the servers"),
+        ("save_path = \"a\"", "write only the servers"),
+        ("'LOCATION': 'a'", "write only the servers"),
+        ("{\"servers\": [\"a\"]}", "write only the servers"),
+        ("[cache]\na", "headings"),
+        ("[('a', 11211)]", "HOST:PORT"),
+        ("['a', null]", "\"null\" has no quotes"),
+        ("a (primary)", "whole list"),
+        ("a \"primary\"", "only some words"),
+        ("a ; primary", "write # or a comma"),
+        ("a\n;b", "write # or a comma"),
+        ("a // primary", "a comment with #"),
+        ("['a', 'b'", "closing ]"),
+        ("['a'] b", "follows the closing bracket"),
+        ("'a, b", "closing '"),
+        ("a, /m.sock\"", "never opened"),
+        (r#"["/run\/m.sock"]"#, "escapes"),
+        ("[]", "empty"),
+    ] {
+        assert_refused(parse_servers([text]), advice);
+    }
+}
+
+#[test]
+fn a_discovery_source_is_pointed_to_the_builder() {
+    for (text, arguments) in [
+        ("dns+cache.svc:11211", "\"cache.svc\", 11211"),
+        ("a, n=DNS+cache.svc:7", "\"cache.svc\", 7"),
+        ("dns+cache.svc", "\"cache.svc\", 11211"),
+        ("dnssrv+_memcache._tcp.cache.svc", "\"NAME\", PORT"),
+    ] {
+        let advice = format!("Builder::discover(Dns::new({arguments}))");
+        assert_refused(parse_servers([text]), "names a discovery source");
+        assert_refused(parse_servers([text]), &advice);
+    }
+}
+
+#[test]
+fn lines_may_end_in_a_carriage_return_alone() {
+    assert_read("# all\ra:1:2 # x\rb\r- c:1:1 n\r", "a:1:2 b:11211 n=c:1");
+    assert_refused(parse_servers(["a\r\rb:x\r"]), "line 3");
+}
+
+#[test]
+fn an_entry_too_long_to_be_read_back_is_refused() {
+    let hosts: Vec<_> = (0..2000).map(|number| format!("h{number}")).collect();
+    let entry = format!("t=random({})", hosts.join("|"));
+    assert_refused(entry.parse::<Server>(), "limited to 16384");
+}
+
+#[test]
+fn a_flood_of_punctuation_is_refused() {
+    for piece in [
+        "[", "(", "'", "''", "a ", "a;", ",", "- ", "?", "&", "@", "/@ ", "[a] ", ":1",
+    ] {
+        let error = parse_servers([piece.repeat(100_000)]).unwrap_err();
+        assert!(error.to_string().len() < 500, "{piece}");
+    }
+}
+
 proptest! {
-    #![proptest_config(seeded(4000))]
+    #![proptest_config(seeded(20_000))]
+
+    #[test]
+    fn a_server_is_written_as_it_is_read(
+        text in r#"(n=|weight=|--SERVER=|unix:|inet:|tcp://|dns\+|\[::1\]|- |/|/\?2|a|on|:1|[=\[\]()'";?&@\\ é-]){1,6}"#,
+    ) {
+        let mut servers = parse_servers([&text]).unwrap_or_default();
+        servers.extend(text.parse::<Server>());
+        for server in servers {
+            let shown = server.to_string();
+            prop_assert_eq!(shown.parse(), Ok(server.clone()));
+            prop_assert_eq!(parse_servers([shown]), Ok(vec![server]));
+        }
+    }
 
     #[test]
     fn any_text_round_trips_or_gets_a_printable_error(
