@@ -106,7 +106,7 @@ pub(super) fn plan(roster: &Roster, at: &Circumstances<'_>) -> Plan {
         _ if !wants_change => Plan::Wait,
         Some(digest) if digest == config.list.digest => at.conclude_proposal(history, has_stood),
         // Nobody is left to announce it.
-        Some(_) if at.seen_for < Some(WAIT * 2) => Plan::Wait,
+        Some(_) if at.seen_for < Some(LONG_WAIT + WAIT) => Plan::Wait,
         _ if at.may_propose => Plan::Revise(Stage::Proposed(config.list.digest)),
         _ => Plan::Wait,
     }
@@ -129,10 +129,11 @@ impl Circumstances<'_> {
         let list = self.config.list.clone();
         let (is_due, window) = match self.role.is_stranger {
             false => (has_stood, self.settings.window),
-            // Its servers may not be witnesses, and its writes have passed the others' by.
+            // The others may be cut off from its few servers for a while, or only ask them in turn.
+            // Its writes have passed theirs by, so there is nothing to hand over.
             true => {
                 let turn = Polls::full_turn(history.in_force().list.members.len());
-                (self.seen_for >= Some(WAIT + turn), Duration::ZERO)
+                (self.seen_for >= Some(LONG_WAIT + turn), Duration::ZERO)
             }
         };
         match is_due {

@@ -398,7 +398,7 @@ impl Rules {
         let was_stranger = self.role.is_stranger;
         self.review();
         if self.role.is_stranger && !was_stranger {
-            self.propose_from = Some(now + STRANGER_RETRY / 2);
+            self.propose_from = Some(now + POLL * 2);
             let in_force = name_some(new.history.in_force().list.ids());
             tracing::warn!(
                 in_force,

@@ -85,7 +85,7 @@ fn lists_that_a_scheme_cannot_serve_are_refused() {
         ("ketama", "h h=other", "would get no keys"),
         ("ip-ring", "cache1", "needs an IPv4 address"),
         ("spymemcached", "cache1", "cache1/IP:11211=cache1:11211"),
-        ("nginx", "a:1:50000 b", "add up to 50001"),
+        ("nginx", "a:1:50000, b", "add up to 50001"),
     ] {
         assert_refused(try_placement(scheme, servers), fault);
     }
