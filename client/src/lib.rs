@@ -1,7 +1,8 @@
 //! A sharding memcached client for tokio.
 //!
 //! It maps each key to one of several servers, batches concurrent calls by itself, never serves
-//! a value that it was told to replace, and can keep its hits when the servers change.
+//! a value that it was told to replace, and keeps its hits when the servers change, across all
+//! the processes of an application.
 //!
 //! ```
 //! use memshard::{Client, Ttl};

@@ -16,4 +16,5 @@ pages! {
     guide: "../../docs/guide.md",
     placement: "../../docs/placement.md",
     resizing: "../../docs/resizing.md",
+    roster: "../../docs/roster.md",
 }
