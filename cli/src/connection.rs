@@ -146,10 +146,10 @@ pub async fn closing<T>(client: &Client, work: impl Future<Output = T>) -> T {
     result
 }
 
-/// A client that sends every key to `address`.
+/// A client that sends every key to `address`, and knows nothing of rosters.
 pub async fn connect_directly(builder: &Builder, address: &Address) -> Result<Client> {
     let layout = Layout::from([address.to_string()]).scheme(Scheme::Modulo);
-    Ok(builder.clone().connect(layout).await?)
+    Ok(builder.clone().shared(true).connect(layout).await?)
 }
 
 /// A read, because that is what every proxy answers too.

@@ -5,6 +5,7 @@ mod commands;
 mod connection;
 mod keys;
 mod output;
+mod roster;
 mod runtime;
 mod testbed;
 

@@ -10,6 +10,20 @@ pub fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     result
 }
 
+/// Raises the limit on open files as far as `wanted`, if the system allows. If it does not, the
+/// socket that is one too many says so.
+#[cfg_attr(not(unix), allow(unused_variables))]
+pub fn allow_open_files(wanted: u64) {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, getrlimit, setrlimit};
+        let mut limit = getrlimit(Resource::Nofile);
+        let allowed = wanted.min(limit.maximum.unwrap_or(wanted));
+        limit.current = limit.current.map(|current| current.max(allowed));
+        let _ = setrlimit(Resource::Nofile, limit);
+    }
+}
+
 /// Ctrl-C and SIGTERM. Once this exists they no longer end the process, so it can tidy up.
 pub struct Interrupt {
     #[cfg(unix)]

@@ -11,7 +11,7 @@ use memshard_stub::Stub;
 use crate::args::read_servers;
 use crate::connection::{ConnectionArgs, check_reachable};
 
-/// Two groups of this size fit the usual limit of 1,024 open files.
+/// Each takes open files: one to listen, and two for each client.
 const MAX_STUBS: usize = 100;
 const FIRST_IP_NAME: Ipv4Addr = Ipv4Addr::new(192, 168, 1, 2);
 /// Stubs are slow only when this machine is busy.
@@ -39,25 +39,44 @@ impl Testbed {
             "write a number of stubs from 1 to {MAX_STUBS}, or a list of servers"
         );
         for _ in 0..count {
-            // Each command bounds what it stores, and an eviction would spoil its figures.
-            let unlimited = Stub::builder()
-                .memory_limit(usize::MAX / 2)
-                .item_size_limit(1 << 30);
-            let stub = unlimited.start().await.context("cannot start a stub")?;
-            // With a name, placement does not depend on the port, so results repeat.
-            let entry = format!("stub-{}={}", self.servers.len() + 1, stub.address());
-            self.servers.push(entry.parse()?);
-            self.stubs.push(Some(stub));
+            self.add_stub().await?;
         }
         Ok(())
+    }
+
+    async fn add_stub(&mut self) -> Result<()> {
+        // Each command bounds what it stores, and an eviction would spoil its figures.
+        let unlimited = Stub::builder()
+            .memory_limit(usize::MAX / 2)
+            .item_size_limit(1 << 30);
+        let stub = unlimited.start().await.context("cannot start a stub")?;
+        // With a name, placement does not depend on the port, so results repeat.
+        let entry = format!("stub-{}={}", self.servers.len() + 1, stub.address());
+        self.servers.push(entry.parse()?);
+        self.stubs.push(Some(stub));
+        Ok(())
+    }
+
+    /// The same listed servers, and empty stubs under the same names.
+    pub async fn with_new_stubs(&self) -> Result<Testbed> {
+        let mut copy = Testbed::default();
+        for (index, server) in self.servers.iter().enumerate() {
+            if self.is_stub(index) {
+                copy.add_stub().await?;
+            } else {
+                copy.servers.push(server.clone());
+                copy.stubs.push(None);
+            }
+        }
+        Ok(copy)
     }
 
     pub fn servers(&self) -> &[Server] {
         &self.servers
     }
 
-    pub fn stub(&self, index: usize) -> Option<&Stub> {
-        self.stubs[index].as_ref()
+    pub fn is_stub(&self, index: usize) -> bool {
+        self.stubs[index].is_some()
     }
 
     pub fn stub_count(&self) -> usize {

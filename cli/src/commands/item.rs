@@ -3,14 +3,19 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use memshard::{Bytes, Client, Raw, Ttl};
+use memshard_ring::{Placement, Server};
 
 use super::Outcome;
 use crate::args::{FleetArgs, parse_duration, parse_size};
 use crate::connection::{ConnectionArgs, KeyPrefixArgs, closing, connect};
 use crate::output::escape;
+use crate::roster::RosterArgs;
+
+/// An owned fleet keeps its stamps in the upper 16 bits.
+const MAX_OWNED_FLAGS: u32 = 0xFFFF;
 
 const GET_EXAMPLES: &str = "\
 Writes the value exactly as it is; on a terminal, with control bytes as \\xNN.
@@ -45,14 +50,30 @@ struct Target {
     key_prefix: KeyPrefixArgs,
 
     #[command(flatten)]
+    roster: RosterArgs,
+
+    #[command(flatten)]
     connection: ConnectionArgs,
 }
 
 impl Target {
-    async fn call<T>(&self, verb: impl AsyncFnOnce(&Client, &[u8]) -> Result<T>) -> Result<T> {
-        let client = connect(self.connection.builder()?, &self.fleet.placement()?).await?;
+    async fn call<T>(
+        &self,
+        list: &Placement,
+        verb: impl AsyncFnOnce(&Client, &[u8]) -> Result<T>,
+    ) -> Result<T> {
+        let builder = self.roster.apply(self.connection.builder()?, &[list]);
+        let client = connect(builder.passive(true), list).await?;
         let client = self.key_prefix.apply(&client)?;
-        closing(&client, verb(&client, self.key.as_encoded_bytes())).await
+        let result = closing(&client, verb(&client, self.key.as_encoded_bytes())).await;
+        result.map_err(|error| match unlisted_server(&error, list) {
+            Some(server) => anyhow!(
+                "the fleet uses the server {server}, which --servers lacks; list every server \
+                 as the application does, and any that is still handing its keys over. If that \
+                 fleet is another application's, give --fleet or --shared"
+            ),
+            None => error,
+        })
     }
 
     /// Scripts have the exit code; a person would see nothing at all.
@@ -65,6 +86,16 @@ impl Target {
     }
 }
 
+/// The server that a call failed on, if only the roster names it.
+fn unlisted_server<'a>(error: &'a anyhow::Error, list: &Placement) -> Option<&'a str> {
+    let failed = error.downcast_ref::<memshard::Error>()?.server()?;
+    let has_failed = |server: &Server| {
+        let mut endpoints = server.endpoints().iter();
+        server.id() == failed || endpoints.any(|it| it.address.to_string() == failed)
+    };
+    (!list.servers().iter().any(has_failed)).then_some(failed)
+}
+
 /// Write a key's value to standard output
 #[derive(Args)]
 #[command(after_help = GET_EXAMPLES)]
@@ -75,9 +106,10 @@ pub struct Get {
 
 impl Get {
     pub async fn run(self) -> Result<Outcome> {
-        let read = self
-            .target
-            .call(async |client, key| Ok(client.get::<Bytes>(key).await?));
+        let list = self.target.fleet.placement()?;
+        let read = self.target.call(&list, async |client, key| {
+            Ok(client.get::<Bytes>(key).await?)
+        });
         let Some(value) = read.await? else {
             return Ok(self.target.miss());
         };
@@ -100,7 +132,7 @@ pub struct Set {
     #[arg(long, value_name = "TIME", default_value = "never", value_parser = parse_ttl)]
     ttl: Ttl,
 
-    /// The 32 flag bits that are stored with the value
+    /// The flags that are stored with the value; above 65535 they need --shared
     #[arg(long, value_name = "N", default_value_t = 0)]
     flags: u32,
 
@@ -118,8 +150,14 @@ pub struct Set {
 
 impl Set {
     pub async fn run(self) -> Result<Outcome> {
+        let list = self.target.fleet.placement()?;
+        ensure!(
+            self.flags <= MAX_OWNED_FLAGS || self.target.roster.is_shared(&[&list]),
+            "--flags above {MAX_OWNED_FLAGS} needs --shared: an owned fleet uses the upper 16 \
+             bits to tell when a value was stored"
+        );
         // The value is read last, so that a wrong option fails before any wait for input.
-        let store = self.target.call(async |client, key| {
+        let store = self.target.call(&list, async |client, key| {
             let raw = Raw {
                 bytes: self.value()?.into(),
                 flags: self.flags,
@@ -166,9 +204,10 @@ pub struct Delete {
 
 impl Delete {
     pub async fn run(self) -> Result<Outcome> {
+        let list = self.target.fleet.placement()?;
         let delete = self
             .target
-            .call(async |client, key| Ok(client.delete(key).await?));
+            .call(&list, async |client, key| Ok(client.delete(key).await?));
         Ok(if delete.await? {
             Outcome::Success
         } else {

@@ -50,6 +50,8 @@ impl<T: AsRef<str>> From<T> for Cell {
 pub struct Table {
     alignments: Vec<Align>,
     rows: Vec<Vec<Cell>>,
+    /// Each with the index of the row that it precedes.
+    subheadings: Vec<(usize, Cell)>,
 }
 
 impl Table {
@@ -58,11 +60,18 @@ impl Table {
         Self {
             alignments: columns.iter().map(|&(_, align)| align).collect(),
             rows: vec![columns.iter().map(heading).collect()],
+            subheadings: Vec::new(),
         }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = Cell>) {
         self.rows.push(cells.into_iter().collect());
+    }
+
+    /// A line above the next row, which widens no column.
+    pub fn subheading(&mut self, text: &str) {
+        let cell = Cell::from(text).styled(HEADING);
+        self.subheadings.push((self.rows.len(), cell));
     }
 
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
@@ -72,7 +81,10 @@ impl Table {
                 *width = cell.text.width().max(*width);
             }
         }
-        for row in &self.rows {
+        for (index, row) in self.rows.iter().enumerate() {
+            for (_, Cell { text, style }) in self.subheadings.iter().filter(|it| it.0 == index) {
+                writeln!(out, "{style}{text}{style:#}")?;
+            }
             let mut line = String::new();
             for ((Cell { text, style }, width), align) in
                 row.iter().zip(&widths).zip(&self.alignments)

@@ -89,7 +89,8 @@ async fn every_command_speaks_tls() {
     secure(&format!("set -s {a} k value"));
     secure(&format!("rebalance --from {a} --to {b} --all-keys"));
     assert_eq!(secure(&format!("get -s {b} k")), "value");
-    secure(&format!("delete -s {b} k"));
+    // A write also visits the server that is handing over.
+    secure(&format!("delete -s {a},{b} k"));
     secure(&format!("status -s {a},{b}"));
     secure(&format!(
         "hit-rate -s {a} --add {b} --keys 50 --scheme ring"

@@ -1,28 +1,39 @@
-use std::time::Duration;
-
 use memshard::Scheme;
 use memshard_stub::{Cluster, Fault, When};
-use memshard_tests::{Backend, HOUR, ReservedPort, eventually, on_both, patient};
+use memshard_tests::{Backend, HOUR, ReservedPort, connect, eventually, on_both};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{Run, Running, memshard, number, online, run, run_online, total};
+use crate::{Run, Running, memshard, number, online, rosters, run, run_online, total};
 
 on_both!(
     listed_servers_are_left_as_they_were,
-    an_applications_handover_is_not_disturbed,
+    an_applications_roster_is_not_disturbed,
     an_interrupted_run_tidies_up
 );
 
+/// The scheme, whether there is a handover, whether it is a deploy, and the hit rate afterwards.
+type Expected = (&'static str, bool, bool, f64);
+
 #[track_caller]
-fn assert_rows(report: &Value, expected: &[(&str, bool, f64)]) {
+fn assert_rows(report: &Value, expected: &[Expected]) {
     let rows = report["results"].as_array().unwrap();
     assert_eq!(rows.len(), expected.len());
-    for (row, &(scheme, handover, after)) in rows.iter().zip(expected) {
+    for (row, &(scheme, handover, deploy, after)) in rows.iter().zip(expected) {
         assert!(
-            row["scheme"] == scheme && row["handover"] == handover,
+            row["scheme"] == scheme && row["handover"] == handover && row["deploy"] == deploy,
             "{row}"
         );
+        assert!(number(&row["live_reads"]) > 500.0, "{row}");
+        // Only clients that disagree on the list can read a replaced value.
+        assert_eq!(row["stale_reads"] != 0, deploy && !handover, "{row}");
+        assert_eq!(row["clients"] != 1, deploy, "{row}");
+        match row["during"].as_f64() {
+            // A write that a busy machine holds up across the switch leaves its key absent.
+            Some(during) if handover => assert!(during > 0.99, "{row}"),
+            Some(during) => assert!(during < 1.0, "{row}"),
+            None => assert!(!deploy, "{row}"),
+        }
         assert_eq!(row["before"], 1.0);
         assert!((number(&row["after"]) - after).abs() < 0.06, "{row}");
         let kept = if handover {
@@ -41,30 +52,50 @@ fn assert_rows(report: &Value, expected: &[(&str, bool, f64)]) {
     }
 }
 
-const DEFAULT_ROWS: [(&str, bool, f64); 4] = [
-    ("modulo", false, 0.2),
-    ("ip-ring", false, 0.8),
-    ("ring", false, 0.8),
-    ("ring", true, 1.0),
+const DEFAULT_ROWS: [Expected; 6] = [
+    ("modulo", false, false, 0.2),
+    ("ip-ring", false, false, 0.8),
+    ("ring", false, false, 0.8),
+    ("ring", true, false, 1.0),
+    ("ring", false, true, 0.8),
+    ("ring", true, true, 1.0),
 ];
 
 #[test]
-fn stubs_give_the_same_four_rows_whatever_the_environment() {
-    let report = run("hit-rate --keys 3000 --json").json();
-    assert_rows(&report, &DEFAULT_ROWS);
+fn stubs_give_the_six_rows_whatever_the_environment() {
     let dead = ReservedPort::ipv4();
-    let mut again = memshard("hit-rate --keys 3000 --json");
-    again.env("MEMSHARD_SERVERS", dead.address());
-    assert_eq!(Run::from(again.output().unwrap()).json(), report);
+    let mut command = memshard("hit-rate --keys 3000 --json");
+    command.env("MEMSHARD_SERVERS", dead.address());
+    command.env("MEMSHARD_FLEET", "not a name");
+    assert_rows(&Run::from(command.output().unwrap()).json(), &DEFAULT_ROWS);
 }
 
 #[test]
-fn one_scheme_or_all() {
+fn one_scheme_has_every_kind_of_row() {
     let report = run("hit-rate --keys 3000 --scheme modulo --json").json();
-    assert_rows(&report, &[("modulo", false, 0.2), ("modulo", true, 1.0)]);
+    let rows = [
+        ("modulo", false, false, 0.2),
+        ("modulo", true, false, 1.0),
+        ("modulo", false, true, 0.2),
+        ("modulo", true, true, 1.0),
+    ];
+    assert_rows(&report, &rows);
+}
+
+#[test]
+fn the_table_of_all_schemes_fits_and_explains_itself() {
     let table = run("hit-rate --servers 2 --add 1 --keys 100 --scheme all").success();
     for scheme in Scheme::BUILT_IN {
-        assert!(table.contains(&format!("\n{scheme}  ")), "{table}");
+        assert!(table.contains(&format!("\n  plain {scheme}  ")), "{table}");
+    }
+    for start in [
+        "A rolling deploy",
+        "  memshard ring",
+        "during ",
+        "after ",
+        "stale ",
+    ] {
+        assert!(table.contains(&format!("\n{start}")), "{table}");
     }
     assert!(
         table.lines().all(|line| line.chars().count() <= 90),
@@ -102,20 +133,23 @@ async fn listed_servers_are_left_as_they_were(backend: Backend) {
     assert!(fleet[0].raw().await.get("theirs").await.is_some());
 }
 
-async fn an_applications_handover_is_not_disturbed(backend: Backend) {
-    let fleet = backend.fleet(2).await;
+async fn an_applications_roster_is_not_disturbed(backend: Backend) {
+    let fleet = backend.fleet(3).await;
     let addresses = fleet.addresses();
-    let builder = patient().handover(Duration::from_secs(600));
-    let application = builder.connect(&addresses[..1]).await.unwrap();
+    let application = connect(&addresses[..1]).await;
     application.set("key", 1, HOUR).await.unwrap();
-    let marker = format!(
-        "memshard:own:change:{}",
-        application.placement().fingerprint()
-    );
-    application.set_servers(&addresses).await.unwrap();
-    let before = fleet[0].raw().await.get(&marker).await.unwrap();
-    run_online(&format!("hit-rate {} --keys 50", lists(&addresses, 1))).success();
-    assert_eq!(fleet[0].raw().await.get(&marker).await, Some(before));
+    application.set_servers(&addresses[..2]).await.unwrap();
+    application.close().await;
+    let before = rosters(&fleet, "default").await;
+    let servers = addresses.join(",");
+    for command in [
+        format!("hit-rate {} --keys 50 --scheme ring", lists(&addresses, 2)),
+        format!("bench -s {servers} --duration 10ms --keys 10"),
+        format!("status -s {servers}"),
+    ] {
+        run_online(&command).success();
+        assert_eq!(rosters(&fleet, "default").await, before, "{command}");
+    }
 }
 
 async fn an_interrupted_run_tidies_up(backend: Backend) {
@@ -134,6 +168,33 @@ async fn an_interrupted_run_tidies_up(backend: Backend) {
         .await
         .assert_fails(2, "interrupted");
     assert_eq!(total("curr_items", &addresses).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_run_that_is_interrupted_in_a_deploy_tidies_up() {
+    let stubs = Cluster::start(2).await.unwrap();
+    let addresses = stubs.addresses();
+    let command = format!("hit-rate {} --keys 9 --scheme ring", lists(&addresses, 1));
+    let running = Running::start(online(&command));
+    eventually("traffic on the added server", async || {
+        total("total_items", &addresses[1..]).await > 100
+    })
+    .await;
+    let stopped = running.stop(Signal::TERM).await;
+    stopped.assert_fails(2, "interrupted");
+    assert_eq!(total("curr_items", &addresses).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_failed_call_in_the_live_traffic_is_an_error() {
+    let stubs = Cluster::start(2).await.unwrap();
+    let addresses = stubs.addresses();
+    // Only the traffic stores anything on the added server.
+    let refusal = Fault::ReplaceReply("SERVER_ERROR no room\r\n".into());
+    let _refusing = stubs[1].inject(When::commands(["set", "ms"]), refusal);
+    let command = format!("hit-rate {} --keys 9 --scheme ring", lists(&addresses, 1));
+    run_online(&command).assert_fails(2, &addresses[1]);
+    assert_eq!(total("curr_items", &addresses[..1]).await, 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]

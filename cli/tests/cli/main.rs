@@ -7,6 +7,7 @@ mod item;
 mod locate;
 mod plan;
 mod rebalance;
+mod roster;
 mod status;
 mod stub;
 mod usage;
@@ -14,7 +15,7 @@ mod usage;
 use std::io::{Seek, Write};
 use std::process::{Child, Command, Output, Stdio};
 
-use memshard_tests::{RawConnection, eventually};
+use memshard_tests::{Fleet, RawConnection, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
@@ -25,6 +26,7 @@ fn memshard(arguments: &str) -> Command {
     command.args(arguments.split(' '));
     command
         .env_remove("MEMSHARD_SERVERS")
+        .env_remove("MEMSHARD_FLEET")
         .env_remove("MEMSHARD_USER")
         .env_remove("MEMSHARD_PASSWORD")
         .env_remove("CLICOLOR_FORCE");
@@ -133,6 +135,15 @@ async fn total(statistic: &str, addresses: &[String]) -> u64 {
         total += stats[statistic].parse::<u64>().unwrap();
     }
     total
+}
+
+/// What each server holds as the roster of the fleet with this name.
+async fn rosters(fleet: &Fleet, name: &str) -> Vec<Option<Vec<u8>>> {
+    let (key, mut rosters) = (format!("memshard:own:roster:{name}"), Vec::new());
+    for address in fleet.addresses() {
+        rosters.push(RawConnection::open(address).await.get(&key).await);
+    }
+    rosters
 }
 
 #[track_caller]

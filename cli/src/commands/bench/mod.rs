@@ -94,7 +94,9 @@ impl Bench {
         testbed.add(&self.servers).await.context("--servers")?;
         let placement = testbed.placement(&self.placement.scheme)?;
         let placement = placement.with_hash_tag(self.placement.hash_tag);
-        let client = connect(testbed.builder(&self.connection).await?, &placement).await?;
+        // Shared, so that it neither starts a roster nor takes part in an application's.
+        let builder = testbed.builder(&self.connection).await?.shared(true);
+        let client = connect(builder, &placement).await?;
         let workload = Workload::new(
             client.with_prefix(testbed.key_prefix("bench"))?,
             self.keys,

@@ -1,30 +1,37 @@
+mod experiment;
+mod keys;
 mod report;
+mod traffic;
 mod trial;
 
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
 use memshard_ring::Scheme;
 
+use self::experiment::{Case, Experiment};
 use self::report::Report;
-use self::trial::Experiment;
 use super::Outcome;
 use crate::args::parse_scheme;
 use crate::connection::ConnectionArgs;
-use crate::output::{self, Progress};
-use crate::runtime::Interrupt;
+use crate::output;
+use crate::runtime::allow_open_files;
 use crate::testbed::Testbed;
 
 const EXAMPLES: &str = "\
-Stores keys through the client, reads them, adds servers and reads them again.
-On your own servers it uses its own key prefix and a short TTL, deletes what it stored, and
-never flushes. It ignores MEMSHARD_SERVERS.
+Stores keys through the client, reads them, adds servers under live traffic and reads them again:
+once with a single client, and once as a rolling deploy of several.
+On your own servers it uses its own key prefix, its own roster and a short TTL, deletes what it
+stored, and never flushes. It ignores MEMSHARD_SERVERS and MEMSHARD_FLEET.
 
 Examples:
   memshard hit-rate
   memshard hit-rate --servers 20 --add 1 --scheme all
   memshard hit-rate --servers cache1,cache2,cache3 --add cache4 --scheme ketama --json";
 
-/// Measure the hit rate before and after servers are added
+/// Enough for the most stubs, with every row's clients connected.
+const OPEN_FILES: u64 = 8192;
+
+/// Measure the hit rate and the stale reads when servers are added
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct HitRate {
@@ -41,7 +48,7 @@ pub struct HitRate {
     #[arg(value_parser = value_parser!(u32).range(1..=5_000_000))]
     keys: u32,
 
-    /// One scheme, without and with handover, or 'all' [default: modulo, ip-ring and ring]
+    /// One scheme, or 'all' [default: modulo, ip-ring and ring]
     #[arg(long, value_name = "SCHEME|all", value_parser = parse_choice)]
     scheme: Option<Choice>,
 
@@ -68,34 +75,16 @@ fn parse_choice(text: &str) -> Result<Choice, String> {
 
 impl HitRate {
     pub async fn run(self) -> Result<Outcome> {
+        allow_open_files(OPEN_FILES);
         let mut testbed = Testbed::default();
         testbed.add(&self.servers).await.context("--servers")?;
         let servers = testbed.servers().len();
         testbed.add(&self.add).await.context("--add")?;
-        let experiment = Experiment {
-            builder: testbed.builder(&self.connection).await?,
-            prefix: testbed.key_prefix("hit-rate"),
-            testbed: &testbed,
-            servers,
-            keys: self.keys,
-        };
+        let builder = testbed.builder(&self.connection).await?;
+        let experiment = Experiment::new(testbed, builder, servers, self.keys);
+        let results = experiment.run(&self.cases()).await?;
 
-        let (mut interrupt, progress) = (Interrupt::listen()?, Progress::new());
-        let (rows, mut results) = (self.rows(), Vec::new());
-        for (done, (scheme, handover)) in (0..).zip(&rows) {
-            let show = |fraction: f64, step: &str| {
-                let message = format!("{}: {step}", report::label(scheme.name(), *handover));
-                let done = done * 100 + (fraction * 100.0) as u64;
-                progress.show(done, rows.len() as u64 * 100, message);
-            };
-            results.push(
-                experiment
-                    .run(scheme, *handover, &mut interrupt, &show)
-                    .await?,
-            );
-        }
-        drop(progress);
-
+        let testbed = &experiment.testbed;
         let report = Report {
             servers,
             added: testbed.servers().len() - servers,
@@ -111,15 +100,26 @@ impl HitRate {
         Ok(Outcome::Success)
     }
 
-    /// Each scheme without handover, and then the last of them with it.
-    fn rows(&self) -> Vec<(Scheme, bool)> {
+    /// Each scheme with a plain client. Then the last of them with handover, and in both deploys.
+    fn cases(&self) -> Vec<Case> {
         let schemes = match &self.scheme {
             None => vec![Scheme::Modulo, Scheme::IpRing, Scheme::Ring],
             Some(Choice::All) => Scheme::BUILT_IN.iter().rev().cloned().collect(),
             Some(Choice::One(scheme)) => vec![scheme.clone()],
         };
-        let with_handover = schemes.last().map(|scheme| (scheme.clone(), true));
-        let plain = schemes.into_iter().map(|scheme| (scheme, false));
-        plain.chain(with_handover).collect()
+        let case = |scheme: &Scheme, handover, deploy| Case {
+            scheme: scheme.clone(),
+            handover,
+            deploy,
+        };
+        let plain = schemes.iter().map(|scheme| case(scheme, false, false));
+        let others = schemes.last().into_iter().flat_map(|last| {
+            [
+                case(last, true, false),
+                case(last, false, true),
+                case(last, true, true),
+            ]
+        });
+        plain.chain(others).collect()
     }
 }

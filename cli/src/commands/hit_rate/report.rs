@@ -4,12 +4,13 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
+use super::keys::LIVE_KEYS;
 use crate::output::Align::{Left, Right};
 use crate::output::{ACCENT, BAD, Cell, GOOD, HEADING, Table, count};
 
-/// What the names and the two bars may take of a line of 88 columns.
-const FREE_COLUMNS: usize = 44;
-const MAX_BAR_COLUMNS: usize = 12;
+/// What the names and the bar may take of a line of 90 columns.
+const FREE_COLUMNS: usize = 32;
+const MAX_BAR_COLUMNS: usize = 14;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -24,16 +25,32 @@ pub struct Report {
 pub struct Row {
     pub scheme: String,
     pub handover: bool,
+    pub deploy: bool,
+    pub clients: usize,
     pub before: f64,
+    /// The hit rate of the live reads, in a deploy.
+    pub during: Option<f64>,
     pub after: f64,
+    pub live_reads: u64,
+    pub stale_reads: u64,
     pub moved: f64,
     pub ideal_moved: f64,
     pub busiest_share: f64,
     pub ideal_busiest_share: f64,
 }
 
-pub fn label(scheme: &str, handover: bool) -> String {
-    format!("{scheme}{}", if handover { " + handover" } else { "" })
+impl Row {
+    fn label(&self) -> String {
+        let client = if self.handover { "memshard" } else { "plain" };
+        format!("  {client} {}", self.scheme)
+    }
+
+    fn subheading(&self) -> String {
+        match self.deploy {
+            true => format!("A rolling deploy replaces {} clients", self.clients),
+            false => "One client adds the servers".into(),
+        }
+    }
 }
 
 impl Report {
@@ -49,39 +66,51 @@ impl Report {
         };
         writeln!(
             out,
-            "\nmoved: keys that changed server (ideal {})\n\
-             busiest: the largest share of keys on one server afterwards (ideal {})",
+            "\nplain     each client hashes keys over its own list, as most memcached clients do\n\
+             memshard  clients switch lists together and hand keys over (the default on ring)\n\
+             during    hits among the live reads of {LIVE_KEYS} more keys, which are also being overwritten\n\
+             after     hits when each key is read once under the new list; no traffic refills them\n\
+             stale     live reads that returned a value which an acknowledged write had replaced\n\
+             moved     keys that changed server (ideal {})\n\
+             busiest   the largest share of keys on one server afterwards (ideal {})",
             tenths(row.ideal_moved),
             tenths(row.ideal_busiest_share)
         )
     }
 
     fn table(&self) -> Table {
-        let name = |row: &Row| label(&row.scheme, row.handover);
-        let longest = self.results.iter().map(|row| name(row).len()).max();
-        let bar_columns =
-            (FREE_COLUMNS.saturating_sub(longest.unwrap_or(0)) / 2).min(MAX_BAR_COLUMNS);
+        let longest = self.results.iter().map(|row| row.label().len()).max();
+        let bar_columns = FREE_COLUMNS
+            .saturating_sub(longest.unwrap_or(0))
+            .min(MAX_BAR_COLUMNS);
         let mut table = Table::new(&[
-            ("scheme", Left),
-            ("before", Right),
             ("", Left),
+            ("before", Right),
+            ("during", Right),
             ("after", Right),
             ("", Left),
+            ("stale reads", Right),
             ("moved", Right),
             ("busiest", Right),
         ]);
+        let mut group = None;
         for row in &self.results {
+            if group.replace(row.deploy) != Some(row.deploy) {
+                table.subheading(&row.subheading());
+            }
+            let stale = format!("{} of {:>6}", count(row.stale_reads), count(row.live_reads));
             let style = match row.after {
                 0.999.. => GOOD,
                 0.5.. => ACCENT,
                 _ => BAD,
             };
             table.row([
-                name(row).into(),
+                row.label().into(),
                 rate(row.before).into(),
-                Cell::bar_of_width(row.before, bar_columns),
+                row.during.map_or("-".into(), rate).into(),
                 Cell::from(rate(row.after)).styled(style.bold()),
                 Cell::bar_of_width(row.after, bar_columns).styled(style),
+                Cell::from(stale).styled(if row.stale_reads == 0 { GOOD } else { BAD }),
                 tenths(row.moved).into(),
                 tenths(row.busiest_share).into(),
             ]);

@@ -1,25 +1,29 @@
+mod change;
+mod report;
+
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{ArgGroup, Args};
-use memshard::{Builder, Drain, DrainReport};
-use memshard_ring::{Placement, Scheme};
-use serde::Serialize;
+use memshard::{Builder, Client, Drain, DrainReport};
+use memshard_ring::Scheme;
 
+use self::change::Change;
+use self::report::Report;
 use super::Outcome;
 use crate::args::{PlacementArgs, parse_duration, parse_scheme};
 use crate::connection::{ConnectionArgs, KeyPrefixArgs, check_reachable, closing, connect, layout};
 use crate::keys::check_key;
-use crate::output::Align::{Left, Right};
-use crate::output::{self, Cell, Progress, Table, count};
+use crate::output::{self, Progress, count};
+use crate::roster::RosterArgs;
 use crate::runtime::Interrupt;
 
 const EXAMPLES: &str = "\
-Every process that writes these keys must be in the handover, prepared or switched, or else
-stopped. If a writer knows only one of the two lists, this can bring old values back.
+In an owned fleet it puts --to in force, unless a process still has another list, and moves the
+keys. That is safe under traffic. In a shared fleet it only deletes the keys that are not on
+their owner under --to, unless --writers-stopped is given.
 
 The lists, scheme, hash tag and key prefix must be the application's: a key in scope that is not
 where they put it is deleted as a leftover. Try --dry-run first.
@@ -28,8 +32,12 @@ It is safe to interrupt, and to run again.
 Examples:
   memshard rebalance --from @old.txt --to @new.txt --prefix shop: --dry-run
   memshard rebalance --from @old.txt --to @new.txt --prefix shop: --rate 20000
-  memshard rebalance --from @all.txt --to @all.txt --scheme ketama --to-scheme ring --all-keys";
+  memshard rebalance --from @old.txt --to @new.txt --scheme ketama --all-keys --writers-stopped";
 
+const WRITERS_MUST_STOP: &str = "every program that writes these keys must be stopped until \
+    the move is done, or it can bring old values back";
+const WINDOW_IGNORED: &str = "--window has no effect, because a shared fleet has no handover; \
+    if the application sets one, its fleet is owned and needs --owned";
 const WINDOW_PASSED: &str = "the handover's window has passed: since then, old copies are \
     deleted and not moved, because writers may no longer keep them up to date";
 
@@ -64,13 +72,22 @@ pub struct Rebalance {
     #[command(flatten)]
     key_prefix: KeyPrefixArgs,
 
+    #[command(flatten)]
+    roster: RosterArgs,
+
+    /// In a shared fleet, move keys in place of deleting them. If any program still writes them,
+    /// this can bring old values back
+    #[arg(long)]
+    writers_stopped: bool,
+
     /// Move or delete at most this many keys a second [default: no limit]
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU32>,
 
-    /// The application's handover window; after it, old copies are deleted and not moved
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
-    window: Duration,
+    /// The handover window, if this command makes the change; after it, old copies are deleted
+    /// and not moved [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    window: Option<Duration>,
 
     /// Count what would be done, and write nothing
     #[arg(long)]
@@ -84,41 +101,53 @@ pub struct Rebalance {
     connection: ConnectionArgs,
 }
 
-#[derive(Serialize)]
-struct Report {
-    dry_run: bool,
-    scanned: u64,
-    skipped: u64,
-    leftovers: u64,
-    to_move: u64,
-    moved: u64,
-    window_passed: bool,
-    seconds: f64,
-}
-
 impl Rebalance {
     pub async fn run(self) -> Result<Outcome> {
-        let (from, to) = self.placements()?;
-        let (drain, builder) = (self.drain()?, self.connection.builder()?);
-        // Starting the handover starts its window, so whatever can fail early does.
-        check_reachable(&builder, &[from.servers(), to.servers()].concat()).await?;
-        let plain = self
-            .key_prefix
-            .apply(&connect(builder.clone(), &to).await?)?;
-
+        let (change, drain) = (self.change()?, self.drain()?);
+        let (lists, plain) = ([&change.from, &change.to], self.connection.builder()?);
+        let shared = self.roster.is_shared(&lists);
+        let mut builder = self.roster.apply(plain.clone(), &lists);
+        match self.window {
+            Some(_) if shared => output::print_warning(WINDOW_IGNORED),
+            Some(window) => builder = builder.handover(window),
+            None => {}
+        }
+        // A change starts its window, so whatever can fail early does.
+        check_reachable(&plain, &lists.map(|list| list.servers()).concat()).await?;
         let started = Instant::now();
-        let drained = if self.dry_run {
-            let progress = Progress::new();
-            let preview =
-                plain.preview_drain(&drain, layout(&from), |report| show(&progress, report));
-            closing(&plain, preview).await?
-        } else {
-            plain.close().await;
-            let handover = builder.handover(self.window).previous(layout(&from));
-            self.carry_out(handover, &to, &drain).await?
+        // A shared client with an earlier list would store a probe on each server.
+        let observer = match shared {
+            true => connect(builder.clone(), &change.to).await?,
+            false => change.observe(&builder).await?,
+        };
+        let look = async {
+            let observer = self.key_prefix.apply(&observer)?;
+            let is_pending = !shared && change.is_pending(&observer)?;
+            let preview = match self.dry_run {
+                true => Some(preview(&observer, &change, &drain).await?),
+                false => None,
+            };
+            anyhow::Ok((is_pending, preview))
+        };
+        let (changes_layout, preview) = closing(&observer, look).await?;
+
+        if shared && self.writers_stopped {
+            output::print_warning(WRITERS_MUST_STOP);
+        }
+        let only_deletes = shared && !self.writers_stopped;
+        let drained = match preview {
+            Some(mut preview) if only_deletes => {
+                preview.leftovers += std::mem::take(&mut preview.to_move);
+                preview
+            }
+            Some(preview) => preview,
+            None => self.carry_out(&builder, &change, &drain).await?,
         };
         let report = Report {
             dry_run: self.dry_run,
+            shared,
+            changes_layout,
+            only_deletes,
             scanned: drained.scanned,
             skipped: drained.skipped,
             leftovers: drained.leftovers,
@@ -138,11 +167,12 @@ impl Rebalance {
         Ok(Outcome::Success)
     }
 
-    fn placements(&self) -> Result<(Placement, Placement)> {
+    fn change(&self) -> Result<Change> {
         let mut after = self.placement.clone();
         after.scheme = self.to_scheme.clone().unwrap_or(after.scheme);
         let from = self.placement.place_list(&self.from).context("--from")?;
-        Ok((from, after.place_list(&self.to).context("--to")?))
+        let to = after.place_list(&self.to).context("--to")?;
+        Ok(Change { from, to })
     }
 
     fn drain(&self) -> Result<Drain> {
@@ -150,6 +180,9 @@ impl Rebalance {
         if let Some(prefix) = &self.prefix {
             check_key(prefix.as_encoded_bytes()).context("--prefix")?;
             drain = Drain::prefix(prefix.as_encoded_bytes());
+        }
+        if self.writers_stopped {
+            drain = drain.writers_are_stopped();
         }
         Ok(match self.rate {
             Some(rate) => drain.keys_per_second(rate),
@@ -159,13 +192,15 @@ impl Rebalance {
 
     async fn carry_out(
         &self,
-        builder: Builder,
-        to: &Placement,
+        builder: &Builder,
+        change: &Change,
         drain: &Drain,
     ) -> Result<DrainReport> {
         let mut interrupt = Interrupt::listen()?;
-        let client = self.key_prefix.apply(&connect(builder, to).await?)?;
         let (progress, mut moved) = (Progress::new(), 0);
+        progress.show(0, 1, "putting --to in force");
+        let client = interrupt.guard(change.make(builder)).await?;
+        let client = self.key_prefix.apply(&client)?;
         let draining = client.drain(drain, |report| {
             moved = report.moved;
             show(&progress, report);
@@ -176,6 +211,12 @@ impl Rebalance {
             anyhow!("{error:#}; stopped after moving {moved} keys, and it is safe to run again")
         })
     }
+}
+
+async fn preview(client: &Client, change: &Change, drain: &Drain) -> Result<DrainReport> {
+    let progress = Progress::new();
+    let counting = client.preview_drain(drain, layout(&change.from), |it| show(&progress, it));
+    Ok(counting.await?)
 }
 
 fn show(progress: &Progress, report: &DrainReport) {
@@ -191,30 +232,4 @@ fn show(progress: &Progress, report: &DrainReport) {
         ),
     };
     progress.show(report.done, total, message);
-}
-
-impl Report {
-    fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let mut table = Table::new(&[("keys", Right), ("", Left)]);
-        let mut row = |number, what| table.row([count(number).into(), Cell::from(what)]);
-        row(self.scanned, "listed, in scope or not");
-        if self.dry_run {
-            row(self.leftovers, "leftovers would be deleted");
-            row(self.to_move, "would be moved");
-        } else {
-            row(self.leftovers, "leftovers deleted");
-            row(self.moved, "moved");
-            let rest = self.to_move.saturating_sub(self.moved);
-            row(rest, "old copies cleared without a move");
-        }
-        if self.skipped > 0 {
-            row(self.skipped, "left alone: invalid, or without an owner");
-        }
-        table.write(out)?;
-        if self.dry_run {
-            writeln!(out, "\nDry run: nothing was written.")
-        } else {
-            writeln!(out, "\nDone in {:.1} s.", self.seconds)
-        }
-    }
 }

@@ -1,0 +1,75 @@
+//! Which roster a command goes by, and whether a list is the one in force.
+
+use clap::Args;
+use memshard::Builder;
+use memshard_ring::{Placement, Scheme};
+
+/// The application's `Builder::fleet` and `Builder::shared`.
+#[derive(Args)]
+pub struct RosterArgs {
+    /// The name that the application gives its fleet [default: default]
+    #[arg(long = "fleet", value_name = "NAME", env = "MEMSHARD_FLEET")]
+    name: Option<String>,
+
+    /// Other programs use these keys, so there is no roster [the default unless on ring]
+    #[arg(long, conflicts_with = "owned")]
+    shared: bool,
+
+    /// Only memshard uses these keys, and its roster says where they are [the default on ring]
+    #[arg(long)]
+    owned: bool,
+}
+
+impl RosterArgs {
+    pub fn is_shared(&self, lists: &[&Placement]) -> bool {
+        let is_ring = |list: &&Placement| matches!(list.scheme(), Scheme::Ring);
+        self.shared || !(self.owned || lists.iter().all(is_ring))
+    }
+
+    pub fn apply(&self, mut builder: Builder, lists: &[&Placement]) -> Builder {
+        if let Some(name) = self.name.as_deref().filter(|name| !name.is_empty()) {
+            builder = builder.fleet(name);
+        }
+        match self.is_shared(lists) {
+            // Like the application's client, this one may find that the servers cannot hold a roster.
+            false if !self.owned => builder,
+            is_shared => builder.shared(is_shared),
+        }
+    }
+}
+
+/// Compares as a roster does: by scheme, hash tag, ids and weights, and not by addresses.
+pub fn is_same_layout(a: &Placement, b: &Placement) -> bool {
+    a.scheme().to_string() == b.scheme().to_string()
+        && a.hash_tag() == b.hash_tag()
+        && members(a) == members(b)
+}
+
+fn members(layout: &Placement) -> Vec<(&str, bool, u32)> {
+    let servers = layout.servers().iter();
+    let mut members: Vec<_> = servers
+        .map(|server| (server.id(), server.name().is_some(), server.weight()))
+        .collect();
+    // These place keys alike whatever the order.
+    if matches!(layout.scheme().name(), "ring" | "pymemcache" | "ranges") {
+        members.sort_unstable();
+    }
+    members
+}
+
+/// Such as `a, b (weight 2) on ring`.
+pub fn describe(layout: &Placement) -> String {
+    let servers = members(layout)
+        .into_iter()
+        .map(|(id, _, weight)| match weight {
+            1 => id.to_owned(),
+            _ => format!("{id} (weight {weight})"),
+        });
+    let tag = layout.hash_tag().map(|tag| format!(" with hash tag {tag}"));
+    format!(
+        "{} on {}{}",
+        Vec::from_iter(servers).join(", "),
+        layout.scheme().name(),
+        tag.unwrap_or_default()
+    )
+}
