@@ -146,6 +146,15 @@ async fn rosters(fleet: &Fleet, name: &str) -> Vec<Option<Vec<u8>>> {
     rosters
 }
 
+/// A new client stores its roster in the background.
+async fn until_roster(addresses: &[String], name: &str) {
+    let key = format!("memshard:own:roster:{name}");
+    for address in addresses {
+        let mut server = RawConnection::open(address).await;
+        eventually("the roster", async || server.get(&key).await.is_some()).await;
+    }
+}
+
 #[track_caller]
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()

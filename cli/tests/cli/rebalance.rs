@@ -5,7 +5,7 @@ use memshard_tests::{
 };
 use rustix::process::Signal;
 
-use crate::{Running, online, rosters, run, run_online, total};
+use crate::{Running, online, rosters, run, run_online, total, until_roster};
 
 on_both!(
     it_moves_the_keys_in_scope_and_no_others,
@@ -172,6 +172,7 @@ async fn it_writes_nothing_unless_it_can_start(backend: Backend) {
 async fn it_waits_for_every_process_to_have_the_list(backend: Backend) {
     let growth = Growth::start(backend, patient()).await;
     let application = growth.client(&growth.from).await;
+    until_roster(&growth.from, "default").await;
     let command = growth.command("--all-keys");
     run_online(&command).assert_fails(2, "other processes still have another list");
     assert_eq!(application.placement().servers().len(), 2);
@@ -187,6 +188,7 @@ async fn it_refuses_lists_that_are_not_in_force(backend: Backend) {
     let fleet = backend.fleet(3).await;
     let addresses = fleet.addresses();
     let application = connect(&addresses).await.with_prefix("app:").unwrap();
+    until_roster(&addresses, "default").await;
     store_all(&application, &keys(KEYS), str::to_owned).await;
     application.close().await;
     let before = rosters(&fleet, "default").await;

@@ -4,7 +4,7 @@ use memshard::Scheme;
 use memshard_stub::Stub;
 use memshard_tests::{Backend, HOUR, connect, keys_on, on_both, patient};
 
-use crate::{Run, online, rosters, run_online};
+use crate::{Run, online, rosters, run_online, until_roster};
 
 on_both!(
     one_key_commands_follow_a_handover,
@@ -17,6 +17,7 @@ async fn one_key_commands_follow_a_handover(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let addresses = fleet.addresses();
     let application = connect(&addresses[..1]).await;
+    until_roster(&addresses[..1], "default").await;
     let after = patient().shared(true).connect(&addresses).await.unwrap();
     let moved = keys_on(&after, 1, 3);
     after.close().await;
@@ -41,6 +42,7 @@ async fn a_server_that_the_list_lacks_is_named_and_stays(backend: Backend) {
     let fleet = backend.fleet(3).await;
     let addresses = fleet.addresses();
     let application = connect(&addresses).await;
+    until_roster(&addresses, "default").await;
     let [listed, lacking] = [0, 2].map(|index| keys_on(&application, index, 1).remove(0));
     application.set(&listed, "value", HOUR).await.unwrap();
     application.close().await;
@@ -63,6 +65,7 @@ async fn the_fleet_is_chosen_by_name_and_kind(backend: Backend) {
     let key = keys_on(&after, 1, 1).remove(0);
     let builder = builder.shared(false).fleet("shop");
     let application = builder.connect(&addresses[..1]).await.unwrap();
+    until_roster(&addresses[..1], "shop").await;
     application.set(&key, "value", HOUR).await.unwrap();
     application.close().await;
     after.close().await;
