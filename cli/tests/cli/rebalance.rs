@@ -194,6 +194,7 @@ async fn it_refuses_lists_that_are_not_in_force(backend: Backend) {
     let before = rosters(&fleet, "default").await;
     let [a, b, c] = &addresses[..] else { panic!() };
     for lists in [
+        format!("--from {a} --to {a}"),
         format!("--from {a} --to {a},{b}"),
         format!("--from {a},{b} --to {a},{b} --dry-run"),
         format!("--from {a},{b},{c}:2 --to {a},{b}"),
@@ -204,9 +205,6 @@ async fn it_refuses_lists_that_are_not_in_force(backend: Backend) {
         refused.assert_fails(2, "neither --from nor --to");
         refused.assert_fails(2, c);
     }
-    // With under half of the servers, the client itself refuses.
-    run_online(&format!("rebalance --from {a} --to {a} --all-keys"))
-        .assert_fails(2, "does not list");
     assert_eq!(rosters(&fleet, "default").await, before);
     assert_eq!(hits(&connect(&addresses).await).await, KEYS);
 }

@@ -44,18 +44,6 @@ pub(crate) use owners::{Slot, Source};
 pub(crate) use published::{LiveView, Published};
 pub(crate) use view::{Route, Trust, View};
 
-/// What the simulation runs in the keeper's place.
-#[cfg(test)]
-pub(crate) mod parts {
-    pub(crate) use super::directory::Listed;
-    pub(crate) use super::plan::Settings;
-    pub(crate) use super::polls::{Answer, Content, Request};
-    pub(crate) use super::roster::Roster;
-    pub(crate) use super::rules::{Progress, Rules, Surroundings};
-    pub(crate) use super::server_list::{Id, ServerList};
-    pub(crate) use super::view::Basis;
-}
-
 use self::directory::{Directory, Listed};
 use self::keeper::{End, Keeper};
 use self::local::Local;
@@ -286,4 +274,16 @@ impl Fleet {
         self.context.tasks.close();
         self.context.tasks.wait().await;
     }
+}
+
+/// What the simulation runs in the keeper's place.
+#[cfg(test)]
+pub(crate) mod parts {
+    pub(crate) use super::directory::Listed;
+    pub(crate) use super::plan::Settings;
+    pub(crate) use super::polls::{Answer, Content, Request};
+    pub(crate) use super::roster::Roster;
+    pub(crate) use super::rules::{Progress, Rules, Surroundings};
+    pub(crate) use super::server_list::{Id, ServerList};
+    pub(crate) use super::view::Basis;
 }

@@ -74,7 +74,8 @@ impl Config {
         });
     }
 
-    pub fn role(&self, roster: &Roster) -> Role {
+    /// A passive process follows the roster however few of the servers it lists.
+    pub fn role(&self, roster: &Roster, is_passive: bool) -> Role {
         let (history, listed) = (&roster.history, self.listed());
         let in_force = history.in_force();
         let is_longer = self.list.members.len() > in_force.list.members.len();
@@ -88,7 +89,7 @@ impl Config {
         Role {
             lacking_sources: sources.iter().filter(is_lacking).cloned().collect(),
             is_stranger: !self.can_place(in_force)
-                || !(is_longer || self.knows_half(&in_force.list)),
+                || !(is_passive || is_longer || self.knows_half(&in_force.list)),
             has_old_list: (history.layouts.iter()).any(|it| it.list.digest == self.list.digest),
             lacking,
             dropped: known

@@ -445,7 +445,7 @@ impl Rules {
         };
         let roster = &stored.roster;
         self.config.settle_replacements(roster);
-        self.role = self.config.role(roster);
+        self.role = self.config.role(roster, self.settings.is_passive);
         if self.role.is_stranger {
             self.config.replaced.clear();
         }
@@ -518,6 +518,10 @@ impl Rules {
         let Some(roster) = self.roster().filter(|_| self.polls.confirmed_at.is_some()) else {
             return Progress::Starting;
         };
+        if roster.step == 0 && self.polls.everywhere_since.is_none() {
+            // A process that ends at once must still leave word of where its keys are.
+            return Progress::Starting;
+        }
         let is_in_force = self.config.accepts(roster.history.in_force().list.digest)
             && roster
                 .next()
@@ -543,7 +547,8 @@ fn behind<'a>(
 ) -> impl Fn(&Id, Option<&Stored>) -> bool + use<'a> {
     let (roster, has_voted) = (&ours.roster, polls.has_heard_witnesses());
     move |id, theirs| match theirs {
-        _ if settings.is_passive && roster.step == 0 => false,
+        // Calls wait for a frozen stage to be everywhere, and there may be nobody else to see to it.
+        _ if settings.is_passive && !matches!(roster.stage, Stage::Frozen(_)) => false,
         None => true,
         Some(theirs) if theirs.roster.origin == roster.origin => theirs.version() < ours.version(),
         // Two applications that share a few servers would otherwise take turns for ever.

@@ -21,6 +21,8 @@ use crate::wire::{Command, Found};
 const NEVER_POLLED: u64 = 0;
 const NEEDS_NO_POLL: u64 = u64::MAX / 2;
 
+type ById<'a, T> = &'a dyn Fn(&Id) -> T;
+
 /// What a view is made from.
 pub(crate) struct Basis<'a, S> {
     pub roster: &'a Roster,
@@ -30,9 +32,9 @@ pub(crate) struct Basis<'a, S> {
     pub own_list: Option<&'a Arc<ServerList>>,
     pub is_held_up: bool,
     pub placement: &'a dyn Fn(u64) -> Option<Arc<Placement>>,
-    pub server: &'a dyn Fn(&Id) -> Option<S>,
+    pub server: ById<'a, Option<S>>,
     /// `None` in an owned fleet.
-    pub cutoffs: Option<&'a dyn Fn(&Id) -> Arc<Cutoffs>>,
+    pub cutoffs: Option<ById<'a, Arc<Cutoffs>>>,
     /// A moment before every poll.
     pub epoch: Instant,
 }

@@ -89,7 +89,7 @@ impl Row {
     }
 
     #[track_caller]
-    fn is_prompt(self) -> Row {
+    fn settles_in_time(self) -> Row {
         assert!(self.layouts > 0 && self.slowest <= WITHIN);
         self
     }
@@ -102,7 +102,7 @@ fn changes_without_faults_lose_nothing_and_fail_no_call() {
         simulate(change, &[])
             .loses_nothing()
             .fails_no_more_than_plain()
-            .is_prompt();
+            .settles_in_time();
     }
 }
 
@@ -111,7 +111,7 @@ fn servers_that_cannot_be_used_lose_only_their_own_keys() {
     let row = simulate(Change::DeployWithout, &[]);
     row.loses_no_more_than_plain()
         .fails_no_more_than_plain()
-        .is_prompt();
+        .settles_in_time();
     let row = simulate(Change::RestartServers, &[]);
     row.loses_no_more_than_plain().fails_no_more_than_plain();
 }
@@ -121,7 +121,7 @@ fn servers_that_cannot_be_used_lose_only_their_own_keys() {
 fn an_old_list_removes_nothing_without_consent() {
     simulate(Change::RollBack, &[])
         .loses_no_more_than_plain()
-        .is_prompt();
+        .settles_in_time();
     simulate(Change::OldCronJob, &[]).loses_no_more_than_plain();
 }
 

@@ -63,12 +63,14 @@ pub struct Outcome {
     pub layouts: u64,
 }
 
+/// An application process, with its list and its `previous`.
+type Slot = (Rc<Process>, Vec<usize>, Option<Vec<usize>>);
+
 struct Run {
     world: Rc<World>,
     coordinates: bool,
     traffic: Rc<Traffic>,
-    /// Each application process, with its list and its `previous`.
-    slots: RefCell<Vec<(Rc<Process>, Vec<usize>, Option<Vec<usize>>)>>,
+    slots: RefCell<Vec<Slot>>,
     everyone: RefCell<Vec<Rc<Process>>>,
 }
 
