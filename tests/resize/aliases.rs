@@ -1,11 +1,13 @@
 //! One server under two spellings: deleting "at the old server" would remove the only copy.
 
 use memshard::Drain;
-use memshard_tests::{Backend, keys, on_both};
+use memshard_tests::{Backend, keys};
 
+use crate::common::*;
 use crate::support::*;
 
-on_both!(
+// A client with two connections to a server cannot tell that it is alone, so its changes wait.
+on_both_clocks!(
     a_respelt_server_keeps_every_value,
     a_client_prepared_for_a_respelling_keeps_its_writes,
     keys_return_to_a_server_under_another_spelling,
@@ -27,6 +29,10 @@ async fn a_client_prepared_for_a_respelling_keeps_its_writes(backend: Backend) {
     let builder = resolving().next([respelt(&server.address())]);
     let client = builder.connect([server.address()]).await.unwrap();
     put_all(&client, &Verb::keys(), 50).await;
+    let other = resolving().previous([server.address()]);
+    let twin = [respelt(&server.address())];
+    let other = other.connect(&twin).await.unwrap();
+    until_in_force([&client, &other], &twin).await;
     check_every_verb(&client, Some(50)).await;
 }
 
@@ -50,7 +56,10 @@ async fn a_drain_keeps_the_values_of_a_respelt_server(backend: Backend) {
     let moved = keys
         .iter()
         .filter(|key| memshard_tests::owner(&client, key) == 1);
-    assert_eq!((report.moved, report.leftovers), (moved.count() as u64, 0));
-    let only_new = resolving().connect(&new).await.unwrap();
-    assert_eq!(hits(&only_new, &keys, 1).await, keys.len());
+    // The keys that stay on the machine get another owner's id too, and so a new stamp.
+    assert_eq!((report.moved, report.leftovers), (300, 0));
+    assert_eq!(hits(&client, &keys, 1).await, keys.len());
+    let first = copies([fleet[0].address()], &keys, 1).await;
+    let second = copies([fleet[1].address()], &keys, 1).await;
+    assert_eq!((first + second, second), (keys.len(), moved.count()));
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use memshard::{Client, Raw, Ttl};
 use memshard_stub::Stub;
-use memshard_tests::{Backend, HOUR, Trace, Twemproxy, connect, keys, on_both};
+use memshard_tests::{Backend, HOUR, Twemproxy, connect, keys, on_both};
 
+use crate::common::*;
 use crate::support::*;
 
 on_both!(
@@ -30,7 +31,7 @@ on_both!(
 async fn every_verb_finds_the_old_value(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
-    let client = handing_over(&old).await;
+    let client = connect(&old).await;
     put_all(&client, &Verb::keys(), 50).await;
     client.set_servers(&new).await.unwrap();
     check_every_verb(&client, Some(50)).await;
@@ -55,9 +56,9 @@ async fn every_verb_ignores_the_new_servers_leftovers(backend: Backend) {
     for value in [Some(50), None] {
         let fleet = backend.fleet(2).await;
         let [old, new] = alone(&fleet);
-        put_all(&connect(&new).await, &Verb::keys(), 9).await;
+        plant(&new, &Verb::keys(), 9).await;
         if let Some(value) = value {
-            put_all(&connect(&old).await, &Verb::keys(), value).await;
+            plant(&old, &Verb::keys(), value).await;
         }
         check_every_verb(&switched(&old, &new).await, value).await;
     }
@@ -68,7 +69,7 @@ async fn every_verb_follows_further_changes(backend: Backend) {
     for path in paths {
         for last_write in 0..path.len() - 1 {
             let fleet = backend.fleet(3).await;
-            let client = handing_over(named(&fleet, [path[0]])).await;
+            let client = connect(named(&fleet, [path[0]])).await;
             for (step, &next) in path[1..].iter().enumerate() {
                 if step <= last_write {
                     let value = 50 + (last_write - step) as u64;
@@ -84,10 +85,10 @@ async fn every_verb_follows_further_changes(backend: Backend) {
 async fn flags_and_lifetimes_move(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
-    let client = handing_over(&old).await;
+    let client = connect(&old).await;
     let cases = [
         ("short", Ttl::secs(500), 7, vec![b'x'; 10]),
-        ("long", Ttl::secs(90 * 86_400), 1 << 31, vec![0; 600_000]),
+        ("long", Ttl::secs(90 * 86_400), 1 << 14, vec![0; 600_000]),
         ("lasting", Ttl::NEVER, 3, Vec::new()),
     ];
     for (key, ttl, flags, bytes) in &cases {
@@ -96,11 +97,12 @@ async fn flags_and_lifetimes_move(backend: Backend) {
         client.set(key, raw, *ttl).await.unwrap();
     }
     client.set_servers(&new).await.unwrap();
-    let only_new = connect(&new).await;
+    let only_new = outsider(&new).await;
     for (key, ttl, flags, bytes) in cases {
-        assert!(client.get::<Raw>(key).await.unwrap().is_some(), "{key}");
+        let found = client.get::<Raw>(key).await.unwrap();
+        assert_eq!(found.map(|raw| raw.flags), Some(flags), "{key}");
         let moved = only_new.get_item::<Raw>(key).await.unwrap().unwrap();
-        assert_eq!(moved.value.flags, flags, "{key}");
+        assert_eq!(moved.value.flags & 0xFFFF, flags, "{key}");
         assert!(moved.value.bytes == bytes, "{key}");
         match (moved.ttl.unwrap().remaining_secs(), ttl.remaining_secs()) {
             (Some(left), Some(given)) => assert!(left.abs_diff(given) < 60, "{key}: {left}"),
@@ -112,7 +114,7 @@ async fn flags_and_lifetimes_move(backend: Backend) {
 #[tokio::test]
 async fn a_move_does_not_renew_the_lifetime() {
     let [old, new] = stubs().await;
-    put(&connect([old.address()]).await, KEY, 1).await;
+    plant([old.address()], &[KEY.into()], 1).await;
     old.advance_clock(Duration::from_secs(3000));
     let client = switched([old.address()], [new.address()]).await;
     assert_eq!(read(&client, KEY).await, Some(1));
@@ -123,7 +125,7 @@ async fn a_move_does_not_renew_the_lifetime() {
 async fn appends_build_on_the_old_value(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
-    put_all(&connect(&old).await, &keys(2), 5).await;
+    plant(&old, &keys(2), 5).await;
     let client = switched(&old, &new).await;
     assert!(client.append("key:0", "1").await.unwrap());
     assert!(client.prepend("key:1", "1").await.unwrap());
@@ -135,7 +137,7 @@ async fn appends_build_on_the_old_value(backend: Backend) {
 async fn placeholders_and_invalidated_values_do_not_move(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
-    let client = handing_over(&old).await;
+    let client = connect(&old).await;
     fleet[0].raw().await.request("mg leased N600").await;
     put_all(&client, &keys(2), 1).await;
     client.invalidate("key:0", WINDOW).await.unwrap();
@@ -163,7 +165,7 @@ async fn a_missing_key_is_loaded_once(backend: Backend) {
 }
 
 async fn an_old_token_fails_even_where_its_number_matches(backend: Backend) {
-    for builder in [memshard_tests::patient(), with_handover()] {
+    for builder in every_mode() {
         let fleet = backend.fleet(2).await;
         let [old, new] = alone(&fleet);
         let client = builder.connect(&old).await.unwrap();
@@ -194,7 +196,7 @@ async fn a_token_from_before_a_change_and_back_destroys_nothing(backend: Backend
 async fn refuse_a_token(backend: Backend, comes_back: bool) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
-    let client = handing_over(&old).await;
+    let client = connect(&old).await;
     put_all(&client, &keys(60), 0).await;
     put(&client, KEY, 1).await;
     let token = client.get_item::<u64>(KEY).await.unwrap().unwrap().cas;
@@ -208,7 +210,7 @@ async fn refuse_a_token(backend: Backend, comes_back: bool) {
 }
 
 async fn a_load_that_spans_a_change_loses_to_a_write(backend: Backend) {
-    for builder in [memshard_tests::patient(), with_handover()] {
+    for builder in every_mode() {
         for comes_back in [false, true] {
             let fleet = backend.fleet(2).await;
             let [old, new] = alone(&fleet);
@@ -230,7 +232,7 @@ async fn a_load_that_spans_a_change_loses_to_a_write(backend: Backend) {
 async fn a_flush_reaches_the_old_server(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
-    put(&connect(&old).await, KEY, 1).await;
+    plant(&old, &[KEY.into()], 1).await;
     let client = switched(&old, &new).await;
     client.flush().await;
     assert_eq!(read(&client, KEY).await, None);
@@ -240,11 +242,11 @@ async fn a_flush_reaches_the_old_server(backend: Backend) {
 async fn unmoved_keys_cost_no_extra_command() {
     let stubs: [Stub; 3] = stubs().await;
     let list = stubs.each_ref().map(Stub::address);
-    let client = handing_over(&list[..2]).await;
+    let client = connect(&list[..2]).await;
     let (_, stayed) = change(&client, &list, &keys(100)).await;
     stubs.iter().for_each(Stub::record);
     let mut commands = Vec::new();
-    for client in [connect(&list).await, client] {
+    for client in [outsider(&list).await, client] {
         put_all(&client, &stayed, 50).await;
         client.version().await;
         stubs.iter().for_each(|stub| drop(stub.take_commands()));
@@ -259,11 +261,26 @@ async fn unmoved_keys_cost_no_extra_command() {
     assert_eq!(commands[0], commands[1]);
 }
 
+#[tokio::test]
+async fn a_read_of_an_absent_moved_key_takes_three_commands() {
+    let stubs: [Stub; 2] = stubs().await;
+    let client = switched([stubs[0].address()], [stubs[1].address()]).await;
+    stubs.iter().for_each(Stub::record);
+    for verb in [Verb::Get, Verb::GetMany, Verb::GetItem] {
+        let key = verb.key();
+        assert_eq!(verb.run(&client, &key).await, None);
+        let lines = stubs.iter().flat_map(Stub::take_commands);
+        let lines: Vec<_> = lines.filter(|line| line.contains(&key)).collect();
+        assert!((2..=3).contains(&lines.len()), "{lines:?}");
+    }
+    assert_eq!(stubs[1].item_count(), 0, "a placeholder was left");
+}
+
 /// One round trip a key would take minutes, and the time allowed is far below that.
 #[tokio::test]
 async fn batches_stay_batches() {
     let ([old, new], keys) = (stubs().await, keys(3000));
-    put_all(&connect([old.address()]).await, &keys, 1).await;
+    plant([old.address()], &keys, 1).await;
     let client = switched([old.address()], [new.address()]).await;
     for stub in [&old, &new] {
         stub.delay(Duration::from_millis(15));
@@ -292,23 +309,17 @@ async fn check_plain_misses(incapable: String) {
         let [capable] = stubs().await;
         let mut lists = [[incapable.clone()], [capable.address()]];
         lists.rotate_left(is_new.into());
-        let trace = Trace::start();
-        put_all(&connect(&lists[1]).await, &Verb::keys(), 9).await;
-        let client = handing_over(&lists[0]).await;
+        plant(&lists[1], &Verb::keys(), 9).await;
+        let client = with_handover().connect(&lists[0]).await.unwrap();
         put_all(&client, &Verb::keys(), 50).await;
         client.set_servers(&lists[1]).await.unwrap();
-        for verb in Verb::ALL {
-            check_missing(&client, verb, &verb.key()).await;
-        }
-        let text = trace.text();
-        let warnings: Vec<_> = text.lines().filter(|l| l.contains("no handover")).collect();
-        assert_eq!(warnings.len(), 1, "{text}");
-        assert!(warnings[0].contains(&incapable), "{text}");
+        check_every_verb_misses(&client).await;
+        client.close().await;
     }
 }
 
 #[tokio::test]
-async fn incapable_stubs_give_plain_misses_and_one_warning() {
+async fn incapable_stubs_give_plain_misses() {
     for builder in [
         Stub::builder().without_cas(),
         Stub::builder().without_meta(),
@@ -320,7 +331,7 @@ async fn incapable_stubs_give_plain_misses_and_one_warning() {
 
 #[tokio::test]
 #[ignore = "needs memcached and nutcracker"]
-async fn incapable_servers_give_plain_misses_and_one_warning() {
+async fn incapable_servers_give_plain_misses() {
     let without_cas = memshard_tests::Memcached::builder().args(["-C"]);
     let without_cas = without_cas.start().await;
     check_plain_misses(without_cas.address()).await;

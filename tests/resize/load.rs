@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use memshard::{Client, Drain, Layout, Scheme};
+use memshard::{Client, Drain, Layout, Raw, Scheme};
 use memshard_tests::{Backend, HOUR, connect, eventually, keys, on_both};
 
+use crate::common::*;
 use crate::support::*;
 
 on_both!(
@@ -33,7 +34,7 @@ struct Traffic {
 }
 
 impl Traffic {
-    /// Runs `event` amid calls, then reads every key, and checks the hit rate of all the reads.
+    /// Runs `event` amid calls, then reads every key, and checks that no read missed.
     async fn around(what: &str, clients: &[Client], event: impl Future) -> Arc<Traffic> {
         let traffic = Arc::new(Traffic {
             keys: keys(KEYS),
@@ -54,7 +55,7 @@ impl Traffic {
         for caller in callers {
             caller.await.unwrap();
         }
-        traffic.check_hit_rate(what, &clients[0]).await;
+        traffic.check_hits(what, &clients[0]).await;
         traffic
     }
 
@@ -86,17 +87,15 @@ impl Traffic {
         self.reads.fetch_add(1, SeqCst);
     }
 
-    async fn check_hit_rate(&self, what: &str, client: &Client) {
+    async fn check_hits(&self, what: &str, client: &Client) {
         join_all((0..KEYS).map(|index| self.read(client, index))).await;
         let (reads, misses) = (self.reads.swap(0, SeqCst), self.misses.swap(0, SeqCst));
-        let rate = 100.0 * (reads - misses) as f64 / reads as f64;
-        println!("{what}: {rate:.3}% hits ({misses} misses in {reads} reads)");
-        assert!(rate >= 99.9, "{what}: {rate}%");
+        assert_eq!(misses, 0, "{what}: misses in {reads} reads");
     }
 }
 
 async fn keeps_hits(what: &str, backend: Backend, old: impl Into<Layout>, new: impl Into<Layout>) {
-    let (client, keys) = (handing_over(old).await, keys(KEYS));
+    let (client, keys) = (with_handover().connect(old).await.unwrap(), keys(KEYS));
     put_all(&client, &keys, 0).await;
     let owners = || keys.iter().map(|key| owner_name(&client, key));
     let before: Vec<_> = owners().collect();
@@ -147,7 +146,7 @@ async fn changing_scheme_keeps_its_hits(backend: Backend) {
 async fn a_drain_is_safe_under_traffic(backend: Backend) {
     let fleet = backend.fleet(4).await;
     let (old, new) = (named(&fleet, 0..2), named(&fleet, 0..4));
-    put_all(&connect(&old).await, &keys(KEYS), 0).await;
+    plant(&old, &keys(KEYS), 0).await;
     let clients = [switched(&old, &new).await, switched(&old, &new).await];
     let operator = switched(&old, &new).await;
     let drain = async {
@@ -155,13 +154,13 @@ async fn a_drain_is_safe_under_traffic(backend: Backend) {
         assert!(report.to_move > 0);
     };
     let traffic = Traffic::around(&format!("drain on {backend:?}"), &clients, drain).await;
-    let what = format!("only the new list on {backend:?}");
-    traffic.check_hit_rate(&what, &connect(&new).await).await;
+    let only_new = outsider(&new).await.get_many::<Raw>(&traffic.keys).await;
+    assert!(only_new.into_iter().all(|found| found.unwrap().is_some()));
 }
 
 async fn counters_and_locks_survive_a_run_of_changes(backend: Backend) {
     let (fleet, counters) = (backend.fleet(3).await, keys(8));
-    let client = handing_over(named(&fleet, [0])).await;
+    let client = connect(named(&fleet, [0])).await;
     put_all(&client, &counters, 0).await;
     assert!(take_lock(&client, KEY).await);
     let (sum, stopped) = (

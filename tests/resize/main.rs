@@ -1,6 +1,7 @@
-//! Changing the servers: no leftovers by default, no lost hits with handover, and draining.
+//! Changing the servers: no lost hits with handover, no leftovers without, and draining.
 
 mod aliases;
+mod common;
 mod drain;
 mod failures;
 mod handover;

@@ -1,22 +1,25 @@
 //! A change that is rolled across several clients, or rolled back.
 
-use memshard::ErrorKind;
-use memshard_tests::{Backend, connect, keys, on_both};
+use memshard_tests::{Backend, keys, on_both};
 
+use crate::common::*;
 use crate::support::*;
 
-on_both!(
-    every_write_is_seen_across_the_two_steps,
+on_both_clocks!(
+    a_prepared_client_follows_and_every_write_is_seen,
     a_late_switch_keeps_what_early_ones_wrote,
     a_rollback_keeps_hits_and_locks,
+);
+on_both!(
     a_second_attempt_ignores_the_first_ones_copies,
-    a_cancelled_preparation_stops_deleting,
+    a_prepared_client_does_not_need_the_next_server,
 );
 
-async fn every_write_is_seen_across_the_two_steps(backend: Backend) {
+async fn a_prepared_client_follows_and_every_write_is_seen(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
     let (behind, ahead) = (prepared(&old, &new).await, switched(&old, &new).await);
+    until_in_force([&behind, &ahead], &new).await;
     for verb in Verb::writes() {
         let (key, written) = (verb.key(), verb.expect(Some(50)).1);
         put(&behind, &key, 50).await;
@@ -27,12 +30,12 @@ async fn every_write_is_seen_across_the_two_steps(backend: Backend) {
         put(&behind, &key, 50).await;
         verb.run(&ahead, &key).await;
         assert_eq!(read(&ahead, &key).await, written, "{verb:?}");
-        assert_eq!(read(&behind, &key).await, None, "{verb:?}");
+        assert_eq!(read(&behind, &key).await, written, "{verb:?}");
     }
 }
 
 async fn a_late_switch_keeps_what_early_ones_wrote(backend: Backend) {
-    for redeploys in [false, true] {
+    let case = async |redeploys| {
         let fleet = backend.fleet(2).await;
         let [old, new] = alone(&fleet);
         let (early, mut late) = (prepared(&old, &new).await, prepared(&old, &new).await);
@@ -43,7 +46,8 @@ async fn a_late_switch_keeps_what_early_ones_wrote(backend: Backend) {
             false => late.set_servers(&new).await.unwrap(),
         }
         check_every_verb(&late, Some(50)).await;
-    }
+    };
+    tokio::join!(case(false), case(true));
 }
 
 async fn a_rollback_keeps_hits_and_locks(backend: Backend) {
@@ -68,35 +72,22 @@ async fn a_rollback_keeps_hits_and_locks(backend: Backend) {
 }
 
 async fn a_second_attempt_ignores_the_first_ones_copies(backend: Backend) {
-    for prepares in [false, true] {
-        let fleet = backend.fleet(2).await;
-        let [old, new] = alone(&fleet);
-        put(&switched(&old, &new).await, KEY, 1).await;
-        if prepares {
-            put(&connect(&old).await, KEY, 2).await;
-            prepared(&old, &new).await;
-        } else {
-            put(&handing_over(&old).await, KEY, 2).await;
-        }
-        assert_eq!(read(&switched(&old, &new).await, KEY).await, Some(2));
+    let fleet = backend.fleet(2).await;
+    let [old, new] = alone(&fleet);
+    for (from, to, value) in [(&old, &new, 1), (&new, &old, 2)] {
+        let client = switched(from, to).await;
+        put(&client, KEY, value).await;
+        client.close().await;
     }
+    assert_eq!(read(&switched(&old, &new).await, KEY).await, Some(2));
 }
 
-async fn a_cancelled_preparation_stops_deleting(backend: Backend) {
+async fn a_prepared_client_does_not_need_the_next_server(backend: Backend) {
     let fleet = backend.fleet(2).await;
     let [old, new] = alone(&fleet);
     let client = prepared(&old, &new).await;
-    client.set_servers(&old).await.unwrap();
     fleet[1].kill();
     check_every_verb(&client, None).await;
-}
-
-#[tokio::test]
-async fn preparing_needs_the_handover_option() {
-    let [old, new] = stubs().await;
-    let client = connect([old.address()]).await;
-    let error = client.prepare([new.address()]).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Config);
 }
 
 #[tokio::test]
@@ -123,17 +114,22 @@ async fn a_process_started_after_the_window_changes_back_to_no_leftover() {
     let [old, new] = stubs().await;
     let early = finish_handover(&old, &new).await;
     put(&early, KEY, 2).await;
+    early.close().await;
     let late = switched([old.address()], [new.address()]).await;
     late.set_servers([old.address()]).await.unwrap();
-    assert_ne!(read(&late, KEY).await, Some(1));
+    assert_eq!(read(&late, KEY).await, Some(2));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn another_applications_change_does_not_reopen_the_window() {
     let [old, new, unrelated] = stubs().await;
     let early = finish_handover(&old, &new).await;
     put(&early, KEY, 2).await;
-    let other = connect([new.address(), unrelated.address()]).await;
+    let other = memshard_tests::patient().fleet("other");
+    let other = other
+        .connect([new.address(), unrelated.address()])
+        .await
+        .unwrap();
     other.set_servers([unrelated.address()]).await.unwrap();
     other.close().await;
     let late = switched([old.address()], [new.address()]).await;

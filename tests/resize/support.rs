@@ -5,34 +5,48 @@ use std::time::Duration;
 
 use memshard::{Builder, Client, Layout};
 use memshard_stub::{Stub, Trigger};
-use memshard_tests::{Fleet, HOUR, eventually, patient, store_all};
+use memshard_tests::{Fleet, HOUR, eventually, patient};
+
+use crate::common::*;
 
 /// A window that outlasts any test.
 pub const WINDOW: Duration = Duration::from_secs(600);
-pub const KEY: &str = "k";
 
+/// The two ways to change servers without copying.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    /// Stamps tell the leftovers.
+    Owned,
+    /// The CAS cut-off does.
+    Shared,
+}
+
+impl Mode {
+    pub fn builder(self) -> Builder {
+        match self {
+            Mode::Owned => patient().handover(Duration::ZERO),
+            Mode::Shared => patient().shared(true),
+        }
+    }
+
+    pub async fn connect(self, servers: impl Into<Layout>) -> Client {
+        self.builder().connect(servers).await.unwrap()
+    }
+}
+
+/// Options for each way to change servers.
+pub fn every_mode() -> [Builder; 3] {
+    [patient(), Mode::Owned.builder(), Mode::Shared.builder()]
+}
+
+/// Owned on any scheme and any server.
 pub fn with_handover() -> Builder {
     patient().handover(WINDOW)
 }
 
-pub async fn handing_over(servers: impl Into<Layout>) -> Client {
-    with_handover().connect(servers).await.unwrap()
-}
-
-/// A process deployed for the first step of a change.
+/// A process that lists `old`, and will not object to `new`.
 pub async fn prepared(old: impl Into<Layout>, new: impl Into<Layout>) -> Client {
-    with_handover().next(new).connect(old).await.unwrap()
-}
-
-/// A process deployed for the second step.
-pub async fn switched(old: impl Into<Layout>, new: impl Into<Layout>) -> Client {
-    with_handover().previous(old).connect(new).await.unwrap()
-}
-
-/// The servers at `indexes`, named so that placement does not depend on their ports.
-pub fn named(fleet: &Fleet, indexes: impl IntoIterator<Item = usize>) -> Vec<String> {
-    let entry = |index: usize| format!("s{index}={}", fleet[index].address());
-    indexes.into_iter().map(entry).collect()
+    patient().next(new).connect(old).await.unwrap()
 }
 
 /// Each server as a list of its own, so that a change between two moves every key.
@@ -46,12 +60,7 @@ pub fn respelt(address: &str) -> String {
 }
 
 pub fn resolving() -> Builder {
-    with_handover().resolver(|_| async { Ok(vec![[127, 0, 0, 1].into()]) })
-}
-
-pub fn owner_name(client: &Client, key: &str) -> String {
-    let index = memshard_tests::owner(client, key);
-    client.placement().servers()[index].id().to_string()
+    patient().resolver(|_| async { Ok(vec![[127, 0, 0, 1].into()]) })
 }
 
 /// Changes the servers, and splits `keys` into those that moved and those that stayed.
@@ -61,27 +70,6 @@ pub async fn change(client: &Client, to: &[String], keys: &[String]) -> (Vec<Str
     let mut before = before.into_iter();
     let has_moved = |key: &String| before.next() != Some(owner_name(client, key));
     keys.iter().cloned().partition(has_moved)
-}
-
-pub async fn put(client: &Client, key: &str, value: u64) {
-    client.set(key, value, HOUR).await.unwrap();
-}
-
-pub async fn read(client: &Client, key: &str) -> Option<u64> {
-    client.get(key).await.unwrap()
-}
-
-pub async fn put_all(client: &Client, keys: &[String], value: u64) {
-    store_all(client, keys, |_| value.to_string()).await;
-}
-
-/// How many of `keys` hit. Every hit must be `value`.
-pub async fn hits(client: &Client, keys: &[String], value: u64) -> usize {
-    memshard_tests::count_hits(client, keys, |_| value.to_string()).await
-}
-
-pub async fn take_lock(client: &Client, key: &str) -> bool {
-    client.add(key, 1, HOUR).await.unwrap()
 }
 
 /// Makes a change with a brief window, and waits until the client has let go of `old`.
@@ -112,6 +100,15 @@ pub async fn interleave<T>(
         hold.release();
     };
     tokio::join!(call, other).0
+}
+
+/// Runs `call` until `hold` meets it, and lets the server go on. The call stays unpolled, as in a
+/// paused process, until it is awaited again.
+pub async fn pause_at(call: std::pin::Pin<&mut impl Future>, hold: Trigger) {
+    tokio::select! {
+        _ = call => panic!("the call was not held"),
+        () = hold.fired() => hold.release(),
+    }
 }
 
 /// One call of each kind, on values that are numbers.
@@ -250,12 +247,15 @@ pub async fn check_every_verb(client: &Client, value: Option<u64>) {
     }
 }
 
-/// Checks that `verb` does not use the copy of `key` that an old server still holds.
-pub async fn check_missing(client: &Client, verb: Verb, key: &str) {
-    let (answer, (expected, value)) = (verb.run(client, key).await, verb.expect(None));
-    // A delete may say that it removed that copy.
-    if !matches!(verb, Verb::Delete | Verb::DeleteMany) {
-        assert_eq!(answer, expected, "{verb:?}");
+/// The same for no value, on a server without meta commands or CAS. A delete cannot read a stamp
+/// there, so it may say that it removed an item that did not count.
+pub async fn check_every_verb_misses(client: &Client) {
+    for verb in Verb::ALL {
+        let key = verb.key();
+        let (answer, (expected, value)) = (verb.run(client, &key).await, verb.expect(None));
+        if !matches!(verb, Verb::Delete | Verb::DeleteMany) {
+            assert_eq!(answer, expected, "{verb:?}");
+        }
+        assert_eq!(read(client, &key).await, value, "{verb:?}");
     }
-    assert_eq!(read(client, key).await, value, "{verb:?}");
 }
