@@ -41,7 +41,7 @@ async fn by_default_nothing_is_lost(backend: Backend) {
 }
 
 async fn one_client(backend: Backend, builder: Builder, hands_over: bool) {
-    for seed in 0..SEEDS {
+    let run = async |seed| {
         let (fleet, keys, mut rng) = (backend.fleet(4).await, keys(40), Rng::with_seed(seed));
         let client = builder.clone().connect(named(&fleet, [0])).await.unwrap();
         let mut model = HashMap::new();
@@ -59,7 +59,8 @@ async fn one_client(backend: Backend, builder: Builder, hands_over: bool) {
                 model.extend(value.map(|value| (key.clone(), value)));
             }
         }
-    }
+    };
+    join_all((0..SEEDS).map(run)).await;
 }
 
 async fn two_clients_lose_nothing_at_any_stage(backend: Backend) {
