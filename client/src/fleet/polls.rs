@@ -59,6 +59,8 @@ struct Contact {
     last: Option<Reading>,
     /// When a write last left no trace.
     refused_at: Option<Instant>,
+    /// The run of the server that last had a roster with the origin of ours.
+    had_ours_in: Option<u64>,
 }
 
 pub(super) struct Reading {
@@ -250,6 +252,11 @@ impl Polls {
                 None => Stored::parse(text).map(Arc::new),
             },
         };
+        if let (Ok(theirs), Some(ours), Some(token)) = (&parsed, ours, token)
+            && theirs.roster.origin == ours.roster.origin
+        {
+            contact.had_ours_in = Some(token.origin);
+        }
         let before = contact.last.take();
         if contact.is_writing {
             let is_untouched =
@@ -346,8 +353,22 @@ impl Polls {
 
     /// Whether each witness has answered or failed, however long that took.
     pub fn has_heard_witnesses(&self) -> bool {
-        let is_heard = |it: &Contact| it.last.is_some() || it.has_failed;
+        let is_heard =
+            |it: &Contact| it.has_failed || it.last.as_ref().is_some_and(|it| !it.is_void);
         (self.witnesses.iter()).all(|id| self.contacts.get(id).is_some_and(is_heard))
+    }
+
+    /// Whether every server in force has restarted since it had our roster, so that none has an
+    /// item that our history is about.
+    pub fn have_all_restarted(&self) -> bool {
+        let has_restarted = |contact: &Contact| {
+            let token = contact.last.as_ref().and_then(|last| last.token);
+            (contact.had_ours_in.zip(token)).is_some_and(|(run, token)| run != token.origin)
+        };
+        let in_force = &self.ranked[..self.in_force];
+        in_force
+            .iter()
+            .all(|id| self.contacts.get(id).is_some_and(has_restarted))
     }
 
     /// Whether the last request to every server failed.

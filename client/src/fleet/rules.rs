@@ -185,7 +185,8 @@ impl Rules {
                 .polls
                 .of_witnesses()
                 .filter_map(|it| it.roster.as_ref());
-            elect(held, Some(ours), &self.config, None).map_or(ours, |winner| winner.roster)
+            let candidate = Some(ours).filter(|_| !self.polls.have_all_restarted());
+            elect(held, candidate, &self.config, None).map_or(ours, |winner| winner.roster)
         };
         if winner.digest != ours.digest {
             self.adopt(now, winner.clone());
