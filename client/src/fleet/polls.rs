@@ -59,7 +59,7 @@ struct Contact {
     last: Option<Reading>,
     /// When a write last left no trace.
     refused_at: Option<Instant>,
-    /// The run of the server that last had a roster with the origin of ours.
+    /// The run of the server that last had our roster.
     had_ours_in: Option<u64>,
 }
 
@@ -253,7 +253,7 @@ impl Polls {
             },
         };
         if let (Ok(theirs), Some(ours), Some(token)) = (&parsed, ours, token)
-            && theirs.roster.origin == ours.roster.origin
+            && theirs.digest == ours.digest
         {
             contact.had_ours_in = Some(token.origin);
         }

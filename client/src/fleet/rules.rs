@@ -178,15 +178,19 @@ impl Rules {
         else {
             return;
         };
-        let winner = if theirs.roster.origin == ours.roster.origin {
+        let in_force = |stored: &Stored| stored.roster.history.in_force().list.digest;
+        let is_fresh_start = theirs.roster.step == 0 && in_force(theirs) == in_force(ours);
+        let winner = if is_fresh_start && ours.roster.step > 0 && self.polls.have_all_restarted() {
+            // Our history would only hide what its founder has stored.
+            theirs
+        } else if theirs.roster.origin == ours.roster.origin {
             std::cmp::max_by_key(ours, theirs, |it| it.version())
         } else {
             let held = self
                 .polls
                 .of_witnesses()
                 .filter_map(|it| it.roster.as_ref());
-            let candidate = Some(ours).filter(|_| !self.polls.have_all_restarted());
-            elect(held, candidate, &self.config, None).map_or(ours, |winner| winner.roster)
+            elect(held, Some(ours), &self.config, None).map_or(ours, |winner| winner.roster)
         };
         if winner.digest != ours.digest {
             self.adopt(now, winner.clone());
