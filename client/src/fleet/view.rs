@@ -236,6 +236,7 @@ impl<S> View<S> {
             return false;
         };
         self.origin == earlier.origin
+            && self.number() >= earlier.number()
             && self.ids[owner] == earlier.ids[was]
             && self.has_owned_since(key, owner, earlier.number())
     }

@@ -128,11 +128,9 @@ impl<E: Environment> Call<'_, E> {
         match reply {
             Reply::Found(mut leftover) if trust == Trust::Leftover => {
                 // It is in the way of a lease or a conditional write, and other programs would serve it.
-                if !command.is_get() || routed.view.is_shared() {
-                    if !self.held(routed, self.env.now(), false).await? {
-                        return Ok(None);
-                    }
-                    self.delete_leftover(routed, &mut leftover).await?;
+                let deletes = !command.is_get() || routed.view.is_shared();
+                if deletes && !self.delete_leftover(routed, &mut leftover).await? {
+                    return Ok(None);
                 }
                 Ok((!wants_lease).then_some(Reply::Miss))
             }
@@ -167,16 +165,20 @@ impl<E: Environment> Call<'_, E> {
         trouble.map_or(Ok(false), Err)
     }
 
+    /// False if the view that took it for a leftover has turned out to be over.
     pub(super) async fn delete_leftover(
         &mut self,
         routed: &Routed<E::Server>,
         leftover: &mut Found,
-    ) -> Result<()> {
+    ) -> Result<bool> {
+        if !self.held(routed, self.env.now(), false).await? {
+            return Ok(false);
+        }
         self.at_owner(routed, routed.view.delete_command(leftover))
             .await?;
         leftover.spend_lease();
         self.has_deleted_leftover = true;
-        Ok(())
+        Ok(true)
     }
 }
 
