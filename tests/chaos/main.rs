@@ -1,73 +1,81 @@
 //! Random calls, cancellations, faults and changes of servers, with every answer checked.
 //!
+//! Each test has a calm scene, in which no call may fail and nothing may be lost, and then a storm.
+//!
 //! `MEMSHARD_CHAOS_CALLS` sets the least number of calls in each test, and `MEMSHARD_CHAOS_SEED`
 //! the seed. The seed fixes what each caller and saboteur does, but not how they interleave.
 //!
 //! ```sh
 //! MEMSHARD_CHAOS_CALLS=10000000 cargo test --release -p memshard-tests --test chaos -- \
-//!     --include-ignored --nocapture
+//!     --include-ignored --nocapture several_clients::memcached
 //! ```
 
 mod caller;
-mod membership;
+mod changes;
+mod counters;
+mod lists;
+mod locks;
+mod logs;
 mod oracle;
+mod pool;
+mod process;
 mod resources;
+mod risks;
 mod saboteur;
-
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+mod scene;
+mod seen;
+mod servers;
+mod slabs;
+mod values;
+mod world;
 
 use fastrand::Rng;
-use futures_util::future::join_all;
-use memshard::{Client, ServerSnapshot, ServerState};
-use memshard_tests::{Backend, Fleet, eventually, in_time};
+use memshard_tests::Backend;
 use parking_lot::Mutex;
-use tokio_util::sync::CancellationToken;
 
-use caller::{Caller, Verb};
-use membership::Membership;
-use oracle::{KEYS, Oracle};
 use resources::Resources;
+use scene::Scene;
+use world::{Mode, Weather};
 
-const SERVERS: usize = 5;
-const CALLERS: usize = 96;
-/// Short, so that many faults outlast it.
-const TIMEOUT: Duration = Duration::from_millis(100);
-const FAULTS_PER_ROUND: u64 = 6;
 const CALLS_PER_ROUND: u64 = 500_000;
-/// Room for the allocator's whims, and for the earlier rings that a client remembers.
-const MEMORY_SLACK: u64 = 32 << 20;
+/// Room for the allocator's whims, and for the earlier rings that clients and the test remember.
+const MEMORY_SLACK: u64 = 64 << 20;
 
 macro_rules! modes {
-    ($($name:ident: $membership:ident),+) => {$(
+    ($($name:ident: $mode:ident),+ $(,)?) => {$(
         mod $name {
             use super::*;
 
             #[test]
             fn stub() {
-                run_alone(Backend::Stub, Membership::$membership);
+                run_alone(Backend::Stub, Mode::$mode);
             }
 
             #[test]
             #[ignore = "needs memcached"]
             fn memcached() {
-                run_alone(Backend::Memcached, Membership::$membership);
+                run_alone(Backend::Memcached, Mode::$mode);
             }
         }
     )+};
 }
 
-modes!(fixed_list: Fixed, plain_changes: Changing, changes_with_handover: HandedOver);
+modes!(
+    fixed_list: Fixed,
+    with_handover: WithHandover,
+    without_handover: WithoutHandover,
+    shared_fleet: Shared,
+    several_clients: Several,
+);
 
 /// Memory and descriptors belong to the whole process, so the tests take turns. Even a runtime
 /// has descriptors, so it is made only when the turn has come.
-fn run_alone(backend: Backend, membership: Membership) {
+fn run_alone(backend: Backend, mode: Mode) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).enable_all().build().unwrap();
-    runtime.block_on(run(backend, membership));
+    runtime.block_on(run(backend, mode));
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -75,97 +83,34 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, parse)
 }
 
-async fn run(backend: Backend, membership: Membership) {
+async fn run(backend: Backend, mode: Mode) {
     let calls = setting("MEMSHARD_CHAOS_CALLS", 10_000);
     let seed = setting("MEMSHARD_CHAOS_SEED", 1);
-    println!("{backend:?}, {membership:?}, seed {seed}");
+    println!("{backend:?}, {mode:?}, seed {seed}");
+    // A short run sees few deploys, so the two kinds of server get different ones.
+    let mut rng = Rng::with_seed(seed.wrapping_mul(2) + backend as u64);
+    let (calm_calls, storm_calls) = (calls / 4, calls - calls / 4);
 
-    let fleet = backend.fleet(SERVERS).await;
-    let without_client = Resources::now();
-    let builder = membership.configure(Client::builder().timeout(TIMEOUT));
-    let mut chaos = Chaos {
-        client: builder.connect(fleet.addresses()).await.unwrap(),
-        fleet,
-        membership,
-        oracle: Arc::default(),
-        rng: Rng::with_seed(seed),
-    };
-    chaos.recover().await;
+    let scenes = calm_calls.div_ceil(CALLS_PER_ROUND).max(1);
+    for _ in 0..scenes {
+        let mut calm = Scene::start(backend, mode, Weather::Calm, rng.fork()).await;
+        calm.play(calm_calls.div_ceil(scenes)).await;
+        calm.finish().await;
+    }
+
+    let mut storm = Scene::start(backend, mode, Weather::Storm, rng.fork()).await;
     let at_rest = Resources::now();
-
-    let rounds = calls.div_ceil(CALLS_PER_ROUND).max(2);
+    // Memory is compared between rounds. With several clients a short run has time for only one.
+    let fewest_rounds = if mode == Mode::Several { 1 } else { 2 };
+    let rounds = storm_calls.div_ceil(CALLS_PER_ROUND).max(fewest_rounds);
     let mut warm_memory = None;
     for round in 1..=rounds {
-        chaos.storm(calls * round / rounds).await;
-        chaos.recover().await;
+        storm.play(storm_calls * round / rounds).await;
         let now = at_rest.regained().await;
+        storm.recover().await;
         println!("round {round}: {now}");
         let limit = *warm_memory.get_or_insert(now.memory) + MEMORY_SLACK;
         assert!(now.memory <= limit, "memory grew past {limit}: {now}");
     }
-
-    println!("{}", chaos.oracle.seen);
-    chaos.oracle.seen.assert_eventful(membership);
-    drop(chaos.client);
-    without_client.regained().await;
-}
-
-struct Chaos {
-    client: Client,
-    fleet: Fleet,
-    membership: Membership,
-    oracle: Arc<Oracle>,
-    rng: Rng,
-}
-
-impl Chaos {
-    /// Runs callers, faults and changes until the count of calls reaches `calls`.
-    async fn storm(&mut self, calls: u64) {
-        let (stop, seen) = (CancellationToken::new(), &self.oracle.seen);
-        let faults = seen.faults.load(Relaxed) + FAULTS_PER_ROUND;
-        let callers = (0..CALLERS).map(|_| {
-            let caller = Caller::new(&self.client, &self.oracle, self.rng.fork());
-            tokio::spawn(caller.run(stop.clone()))
-        });
-        let callers = futures_util::future::try_join_all(callers.collect::<Vec<_>>());
-        // Each has servers of its own, so that faults overlap but never undo each other.
-        let saboteurs = self.fleet.chunks(SERVERS.div_ceil(2));
-        let saboteurs = saboteurs.map(|own| saboteur::run(own, self.rng.fork(), seen, &stop));
-        let saboteurs = join_all(saboteurs.collect::<Vec<_>>());
-        let (addresses, rng) = (self.fleet.addresses(), self.rng.fork());
-        let changes = (self.membership).run(&self.client, &addresses, rng, seen, &stop);
-        let referee = async {
-            while seen.calls.load(Relaxed) < calls || seen.faults.load(Relaxed) < faults {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-            stop.cancel();
-        };
-        let callers = async { callers.await.expect("a caller found a fault") };
-        tokio::join!(callers, saboteurs, changes, referee);
-    }
-
-    /// Checks what the storm left behind, and then that every key can be stored and read again.
-    async fn recover(&self) {
-        let (client, oracle) = (&self.client, &self.oracle);
-        let listed = client.set_servers(self.fleet.addresses());
-        in_time("the first list", listed).await.unwrap();
-        let is_calm = |server: &ServerSnapshot| {
-            server.state == ServerState::Up && server.in_flight + server.pending_deletes == 0
-        };
-        eventually("calm", async || client.snapshot().iter().all(is_calm)).await;
-
-        let all: Vec<usize> = (0..KEYS).collect();
-        let caller = Caller::new(client, oracle, Rng::with_seed(0));
-        for keys in all.chunks(100) {
-            eventually("reads to work", async || {
-                caller.get_many(keys).await.is_some()
-            })
-            .await;
-            eventually("every key to hit again", async || {
-                caller.write(Verb::SetMany, keys).await;
-                caller.get_many(keys).await == Some(keys.len())
-            })
-            .await;
-        }
-    }
+    storm.finish().await;
 }

@@ -1,71 +1,149 @@
 //! Knows which values a read may return.
 //!
-//! Each key has a version, as a row in a database would. A writer raises it and then sets or
-//! deletes the key. Once that call has returned, with success or not, lower versions are stale.
+//! Each key has a version, as a row in a database would. A writer raises it and then writes the
+//! key. Once that is acknowledged, lower versions are stale for every client. If it fails or is
+//! cancelled, they are stale for the client that made it.
 
-use std::fmt;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
-use crate::membership::Membership;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::seen::Event;
+use crate::world::World;
 
 pub const KEYS: usize = 1000;
+const HISTORY: usize = 6;
+/// No fault holds a write back for this long.
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+
+pub type ClientId = u64;
 
 pub struct Oracle {
     rows: Vec<Row>,
-    pub seen: Seen,
+}
+
+struct Row {
+    name: String,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Row {
-    name: String,
-    version: AtomicU64,
-    oldest_allowed: AtomicU64,
-    /// Only for the message about a stale value.
-    last_failed: AtomicU64,
+struct State {
+    version: u64,
     /// One writer at a time, or the versions would not say which write came last.
-    being_written: AtomicBool,
+    being_written: bool,
+    acknowledged: Floor,
+    /// With the time at which that client's last write began.
+    attempted: HashMap<ClientId, (Floor, Instant)>,
+    loose: Vec<Loose>,
+    /// The versions that loaders have read, in fetches that have not returned yet.
+    loading: Vec<(ClientId, u64)>,
+    /// When the last write began, if it is known to have left a value.
+    stored_at: Option<Instant>,
+    /// Only for messages.
+    history: VecDeque<(u64, ClientId, Kind, Ending, Instant)>,
+}
+
+/// A write that failed or was cancelled. It may land late, but not after its client's next
+/// acknowledged one.
+#[derive(Clone, Copy)]
+struct Loose {
+    client: ClientId,
+    version: u64,
+    kind: Kind,
+    /// The exception: if it failed on one of several endpoints, a newer write through another can
+    /// be acknowledged first. Its client then hides the key from itself only, and not after an `add`.
+    may_overtake_until: Option<Instant>,
+}
+
+/// The oldest versions allowed.
+#[derive(Clone, Copy, Default)]
+struct Floor {
+    served: u64,
+    current: u64,
+}
+
+/// Whether a verb sees a value that has been invalidated.
+#[derive(Clone, Copy, Debug)]
+pub enum Sight {
+    Served,
+    /// The same, from a `fetch`.
+    Fetched,
+    Current,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Set,
+    Delete,
+    Invalidate,
+    /// `replace` or `cas`.
+    Replace,
+    /// `add` or `update`, whose failure says nothing of the old value.
+    Add,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Acknowledged,
+    Refused,
+    Failed,
+    Cancelled,
+}
+
+impl Floor {
+    fn raise(&mut self, version: u64, kind: Kind) {
+        self.current = version;
+        if kind != Kind::Invalidate {
+            self.served = version;
+        }
+    }
+
+    fn of(self, sight: Sight) -> u64 {
+        match sight {
+            Sight::Served | Sight::Fetched => self.served,
+            Sight::Current => self.current,
+        }
+    }
 }
 
 impl Default for Oracle {
     fn default() -> Oracle {
         let row = |name| Row {
             name,
-            ..Row::default()
+            state: Mutex::default(),
         };
         Oracle {
             rows: memshard_tests::keys(KEYS).into_iter().map(row).collect(),
-            seen: Seen::default(),
         }
     }
 }
 
 impl Oracle {
-    /// Call this before the read starts.
-    pub fn begin_reads(&self, keys: &[usize]) -> Vec<Read<'_>> {
-        let read = |&key: &usize| Read {
-            row: &self.rows[key],
-            oldest_allowed: self.rows[key].oldest_allowed.load(SeqCst),
-        };
-        keys.iter().map(read).collect()
-    }
-
-    /// Leaves out the keys that are being written.
-    pub fn begin_writes(&self, keys: &[usize]) -> Vec<Write<'_>> {
-        let rows = keys.iter().map(|&key| &self.rows[key]);
-        rows.filter(|row| !row.being_written.swap(true, SeqCst))
-            .map(|row| Write {
-                row,
-                version: row.version.fetch_add(1, SeqCst) + 1,
-            })
-            .collect()
+    /// Call this once no earlier write can still land, and every key has been written since.
+    pub fn settle(&self) {
+        for row in &self.rows {
+            let mut state = row.state.lock();
+            state.attempted.clear();
+            state.loose.clear();
+        }
     }
 }
 
-#[derive(Clone, Copy)]
+/// What was known when a read began.
+#[derive(Clone)]
 pub struct Read<'a> {
+    world: &'a World,
     row: &'a Row,
-    oldest_allowed: u64,
+    client: ClientId,
+    version: u64,
+    acknowledged: Floor,
+    attempted: Option<(Floor, Instant)>,
+    loose: Vec<Loose>,
+    loading: Vec<(ClientId, u64)>,
+    stored_at: Option<Instant>,
 }
 
 impl AsRef<[u8]> for Read<'_> {
@@ -74,53 +152,223 @@ impl AsRef<[u8]> for Read<'_> {
     }
 }
 
-impl Read<'_> {
-    /// What a loader finds in the database now.
-    pub fn load(&self) -> String {
-        value(&self.row.name, self.row.version.load(SeqCst))
+impl<'a> Read<'a> {
+    pub fn begin(world: &'a World, client: ClientId, key: usize) -> Read<'a> {
+        let row = &world.oracle.rows[key];
+        Read::of(world, client, row, &row.state.lock())
     }
 
-    pub fn check(&self, found: &str) {
-        let (name, oldest) = (&self.row.name, self.oldest_allowed);
-        let mut words = found.split(' ');
-        assert_eq!(words.next(), Some(&**name), "a value of another key");
-        let version = words.next().and_then(|word| word.parse().ok());
-        let version = version.unwrap_or_else(|| panic!("{name} is torn: {found:.80}"));
-        assert!(found == value(name, version), "{name} is torn: {found:.80}");
-        assert!(
-            version >= oldest,
-            "{name} is stale: version {version} after the write of {oldest} (last failed: {})",
-            self.row.last_failed.load(SeqCst)
-        );
+    fn of(world: &'a World, client: ClientId, row: &'a Row, state: &State) -> Read<'a> {
+        Read {
+            world,
+            row,
+            client,
+            version: state.version,
+            acknowledged: state.acknowledged,
+            attempted: state.attempted.get(&client).copied(),
+            loose: state.loose.clone(),
+            loading: state.loading.clone(),
+            stored_at: state.stored_at,
+        }
     }
-}
 
-/// Dropping it unanswered stands for a cancelled write, which promises nothing.
-pub struct Write<'a> {
-    row: &'a Row,
-    version: u64,
-}
-
-impl Write<'_> {
     pub fn name(&self) -> &str {
         &self.row.name
     }
 
-    pub fn value(&self) -> String {
-        value(&self.row.name, self.version)
+    /// What a loader finds in the database now.
+    pub fn load(&self) -> (String, Load<'a>) {
+        let mut state = self.row.state.lock();
+        let (row, entry) = (self.row, (self.client, state.version));
+        state.loading.push(entry);
+        (value(&row.name, state.version), Load { row, entry })
     }
 
-    pub fn answered(self, result: &memshard::Result<()>) {
-        if result.is_err() {
-            self.row.last_failed.store(self.version, SeqCst);
+    pub fn check(&self, found: &str, sight: Sight) {
+        let name = self.name();
+        let mut words = found.split(' ');
+        assert_eq!(words.next(), Some(name), "a value of another key");
+        let version = words.next().and_then(|word| word.parse().ok());
+        let version = version.unwrap_or_else(|| panic!("{name} is torn: {found:.80}"));
+        assert!(found == value(name, version), "{name} is torn: {found:.80}");
+
+        let is_stale = version < self.acknowledged.of(sight);
+        let own_write = self
+            .attempted
+            .filter(|(floor, _)| version < floor.of(sight));
+        let is_late = |loose: &Loose| {
+            let is_unhidden = loose.kind == Kind::Add && loose.may_overtake_until.is_some();
+            loose.version == version
+                && (loose.client != self.client || own_write.is_none() || is_unhidden)
+        };
+        let may_have_joined = matches!(sight, Sight::Fetched)
+            && !self.world.is_calm()
+            && self.loading.contains(&(self.client, version));
+        match own_write {
+            None if !is_stale => {}
+            _ if self.loose.iter().any(is_late) => self.world.seen.note(Event::ExcusedLateWrite),
+            // A fetch that cannot reach the server joins its client's running load, and so cannot
+            // know of another client's write since that began.
+            None if may_have_joined => self.world.seen.note(Event::ExcusedJoin),
+            // Others do not know of this client's failed write, and may copy the old value to a
+            // server on which this client has no delete pending.
+            Some((_, began)) if !is_stale && self.world.others_may_have_copied(name, began) => {
+                self.world.seen.note(Event::ExcusedCopy);
+            }
+            _ => self.fail(&format!("is stale at version {version} ({sight:?})")),
         }
-        self.row.oldest_allowed.store(self.version, SeqCst);
+    }
+
+    /// For a call that found no value. In a storm a read may miss because a server is down.
+    pub fn check_absent(&self) {
+        let is_unchanged = self.row.state.lock().version == self.version;
+        // A loose write may be followed by a delete at any time.
+        if self.world.is_calm()
+            && is_unchanged
+            && self.loose.is_empty()
+            && let Some(stored_at) = self.stored_at
+            && !self.world.risks.may_be_lost(self.name(), stored_at)
+        {
+            self.fail("is lost");
+        }
+    }
+
+    fn fail(&self, what: &str) -> ! {
+        let history = self.row.state.lock().history.clone();
+        let describe = |(version, client, kind, ending, at): (_, _, _, _, Instant)| {
+            let age = at.elapsed();
+            format!("\n  {version}: {kind:?} by {client}, {ending:?} {age:.1?} ago")
+        };
+        let history: String = history.into_iter().map(describe).collect();
+        let (name, client, version) = (self.name(), self.client, self.version);
+        let owner = self.world.risks.owner(name);
+        panic!("{name} on {owner} {what} for client {client}, who asked at {version}:{history}");
+    }
+}
+
+/// Kept until its fetch has returned.
+pub struct Load<'a> {
+    row: &'a Row,
+    entry: (ClientId, u64),
+}
+
+impl Drop for Load<'_> {
+    fn drop(&mut self) {
+        let loading = &mut self.row.state.lock().loading;
+        let index = loading.iter().position(|it| *it == self.entry);
+        loading.swap_remove(index.unwrap());
+    }
+}
+
+/// Dropping it without an [`end`](Self::end) stands for a call that was polled and then cancelled.
+pub struct Write<'a> {
+    /// For what a conditional write finds.
+    pub before: Read<'a>,
+    kind: Kind,
+    began: Instant,
+    ending: Ending,
+}
+
+impl<'a> Write<'a> {
+    /// `None` if the key is being written.
+    pub fn begin(world: &'a World, client: ClientId, key: usize, kind: Kind) -> Option<Write<'a>> {
+        let row = &world.oracle.rows[key];
+        let mut state = row.state.lock();
+        if std::mem::replace(&mut state.being_written, true) {
+            return None;
+        }
+        state.version += 1;
+        let before = Read::of(world, client, row, &state);
+        state.stored_at = None;
+        Some(Write {
+            before,
+            kind,
+            began: Instant::now(),
+            ending: Ending::Cancelled,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        self.before.name()
+    }
+
+    pub fn value(&self) -> String {
+        value(self.name(), self.before.version)
+    }
+
+    /// Takes the answer to whether it was applied.
+    pub fn end(mut self, result: memshard::Result<bool>) {
+        let world = self.before.world;
+        self.ending = match world.answer(self.name(), self.began, result) {
+            Some(true) => Ending::Acknowledged,
+            Some(false) => Ending::Refused,
+            None => {
+                world.seen.note(Event::FailedWrite);
+                Ending::Failed
+            }
+        };
     }
 }
 
 impl Drop for Write<'_> {
     fn drop(&mut self) {
-        self.row.being_written.store(false, SeqCst);
+        let Read {
+            world,
+            row,
+            client,
+            version,
+            ..
+        } = self.before;
+        let (kind, ending, now) = (self.kind, self.ending, Instant::now());
+        let mut state = row.state.lock();
+        let binds_client = match ending {
+            Ending::Acknowledged => true,
+            Ending::Refused => false,
+            Ending::Failed => kind != Kind::Add,
+            Ending::Cancelled => matches!(kind, Kind::Set | Kind::Delete),
+        };
+        if binds_client {
+            let (floor, began) = (state.attempted.entry(client)).or_insert((Floor::default(), now));
+            floor.raise(version, kind);
+            // After an invalidation the floor of an earlier write still stands.
+            if kind != Kind::Invalidate || floor.served == 0 {
+                *began = self.began;
+            }
+        }
+        match ending {
+            Ending::Acknowledged => {
+                state.acknowledged.raise(version, kind);
+                if kind != Kind::Invalidate {
+                    state
+                        .loose
+                        .retain(|it| it.client != client || it.may_overtake_until > Some(now));
+                }
+                // A write that is in doubt deletes the key.
+                let has_stored = !matches!(kind, Kind::Delete | Kind::Invalidate)
+                    && !world.may_be_in_doubt(&row.name, self.began, now);
+                // Another client's loose write may have been followed by its delete already.
+                state.stored_at = (has_stored && state.loose.is_empty()).then_some(self.began);
+            }
+            Ending::Refused => state.stored_at = self.before.stored_at,
+            Ending::Failed | Ending::Cancelled => {
+                let may_overtake = ending == Ending::Failed
+                    && world.risks.may_have_endpoints(&row.name, self.began);
+                let may_overtake_until = may_overtake.then(|| now + LONGEST_DELAY);
+                state.loose.push(Loose {
+                    client,
+                    version,
+                    kind,
+                    may_overtake_until,
+                });
+            }
+        }
+        if state.history.len() == HISTORY {
+            state.history.pop_front();
+        }
+        state
+            .history
+            .push_back((version, client, kind, ending, now));
+        state.being_written = false;
     }
 }
 
@@ -135,53 +383,4 @@ pub fn value(name: &str, version: u64) -> String {
         1..10 => 200,
         other => 1 + other as usize % 8,
     })
-}
-
-/// Counts that show whether a run tested anything.
-#[derive(Default)]
-pub struct Seen {
-    pub calls: AtomicU64,
-    pub hits: AtomicU64,
-    pub loads: AtomicU64,
-    pub failed_reads: AtomicU64,
-    pub failed_writes: AtomicU64,
-    pub cancelled: AtomicU64,
-    pub faults: AtomicU64,
-    pub changes: AtomicU64,
-    pub slowest_call_ms: AtomicU64,
-    pub slowest_fetch_ms: AtomicU64,
-}
-
-impl Seen {
-    fn counts(&self) -> [(&str, u64); 10] {
-        [
-            ("calls", &self.calls),
-            ("hits", &self.hits),
-            ("loads", &self.loads),
-            ("failed reads", &self.failed_reads),
-            ("failed writes", &self.failed_writes),
-            ("cancelled", &self.cancelled),
-            ("faults", &self.faults),
-            ("changes", &self.changes),
-            ("ms for the slowest call", &self.slowest_call_ms),
-            ("ms for the slowest fetch", &self.slowest_fetch_ms),
-        ]
-        .map(|(name, count)| (name, count.load(Relaxed)))
-    }
-
-    pub fn assert_eventful(&self, membership: Membership) {
-        for (name, count) in self.counts() {
-            let is_optional = name == "changes" && membership == Membership::Fixed;
-            assert!(count > 0 || is_optional, "no {name}: {self}");
-        }
-        let (calls, hits) = (self.calls.load(Relaxed), self.hits.load(Relaxed));
-        assert!(hits >= calls / 20, "too few hits: {self}");
-    }
-}
-
-impl fmt::Display for Seen {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counts = self.counts().map(|(name, count)| format!("{count} {name}"));
-        f.write_str(&counts.join(", "))
-    }
 }

@@ -1,0 +1,116 @@
+//! A log is a head and numbered fragments. A fragment appears at most once and never without the
+//! head, and one that was acknowledged stays unless the log can have been lost.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+
+use fastrand::Rng;
+use memshard_tests::HOUR;
+use tokio::task::yield_now;
+use tokio::time::Instant;
+
+use crate::caller::{Caller, freshness};
+use crate::pool::Item;
+use crate::seen::Event;
+
+const HEAD: &str = "head;";
+
+#[derive(Default)]
+pub struct Log {
+    issued: u64,
+    acknowledged: Vec<u64>,
+    /// Under way, failed or cancelled. Such an update may be followed by a delete.
+    open_updates: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    /// Starts the log, by way of a placeholder that a fragment must not be added to.
+    Fetch,
+    Get,
+    Append,
+    Prepend,
+    Update,
+}
+
+impl Verb {
+    pub fn choose(rng: &mut Rng) -> Verb {
+        match rng.u8(..10) {
+            0..2 => Verb::Fetch,
+            2..5 => Verb::Get,
+            5..7 => Verb::Append,
+            7 => Verb::Prepend,
+            _ => Verb::Update,
+        }
+    }
+}
+
+pub async fn call(caller: &Caller, verb: Verb, rng: &mut Rng) {
+    let log = caller.world.logs.pick(&caller.world, rng);
+    match verb {
+        Verb::Fetch => {
+            let load = async || {
+                yield_now().await;
+                Ok::<_, Infallible>(HEAD.to_owned())
+            };
+            let fetched = caller.client.fetch(&log.name, freshness(), load).await;
+            fragments(&log, &fetched.expect("a fetch outlives any fault"));
+        }
+        Verb::Get => get(caller, &log).await,
+        // Half of the logs are never excused by an open update.
+        Verb::Update if log.serial.is_multiple_of(2) => extend(caller, Verb::Append, &log).await,
+        _ => extend(caller, verb, &log).await,
+    }
+}
+
+async fn get(Caller { client, world, .. }: &Caller, log: &Item<Log>) {
+    let (expected, began) = (log.state.lock().acknowledged.clone(), Instant::now());
+    let result = client.get::<String>(&log.name).await;
+    let found = match world.answer(&log.name, began, result) {
+        Some(Some(text)) => fragments(log, &text),
+        // In a storm a read may miss because a server is down.
+        Some(None) if world.is_calm() => HashSet::new(),
+        _ => return,
+    };
+    let lost = expected.iter().find(|number| !found.contains(number));
+    if let Some(lost) = lost.filter(|_| log.state.lock().open_updates == 0) {
+        log.assert_may_be_lost(world, &format!("lacks fragment {lost}"));
+    }
+}
+
+async fn extend(Caller { client, world, .. }: &Caller, verb: Verb, log: &Item<Log>) {
+    let updates = usize::from(matches!(verb, Verb::Update));
+    let number = {
+        let mut state = log.state.lock();
+        state.open_updates += updates;
+        state.issued += 1;
+        state.issued
+    };
+    let (name, fragment, began) = (&log.name, format!("{number};"), Instant::now());
+    let result = match verb {
+        Verb::Append => client.append(name, &fragment).await,
+        Verb::Prepend => client.prepend(name, &fragment).await,
+        _ => {
+            let change = |text: Option<String>| text.unwrap_or(HEAD.to_owned()) + &fragment;
+            client.update(name, HOUR, change).await.map(|_| true)
+        }
+    };
+    if world.answer(name, began, result) == Some(true) {
+        world.seen.note(Event::Fragment);
+        let mut state = log.state.lock();
+        state.open_updates -= updates;
+        state.acknowledged.push(number);
+    }
+}
+
+fn fragments(log: &Item<Log>, text: &str) -> HashSet<u64> {
+    let (name, issued) = (&log.name, log.state.lock().issued);
+    assert_eq!(text.matches(HEAD).count(), 1, "heads in {name}: {text}");
+    let mut found = HashSet::new();
+    for fragment in text.replace(HEAD, "").split_terminator(';') {
+        let number = fragment.parse().ok().filter(|number| *number <= issued);
+        let number = number.unwrap_or_else(|| panic!("{name} is torn: {text}"));
+        assert!(found.insert(number), "{name} has {number} twice: {text}");
+    }
+    found
+}
