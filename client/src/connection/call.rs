@@ -39,6 +39,8 @@ pub(super) struct Call {
     pub span: Range<u64>,
     pub retried: bool,
     pub holds: Vec<Hold>,
+    /// Its caller's, which unlike the others stays with it through a retry.
+    pub own_hold: Option<Hold>,
 }
 
 impl Call {
@@ -53,6 +55,7 @@ impl Call {
             span: 0..0,
             retried: false,
             holds: Vec::new(),
+            own_hold: None,
         }
     }
 

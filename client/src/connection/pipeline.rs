@@ -413,6 +413,7 @@ impl Pipeline {
                 backlog.calls.push_front(call);
             } else {
                 backlog.release(call.ops.len());
+                holds.extend(call.own_hold.take());
                 if closed {
                     holds.clear();
                 }

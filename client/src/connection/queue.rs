@@ -10,7 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::call::{Call, Deadline};
-use super::peer::Peer;
+use super::peer::{Hold, Peer};
 use crate::error::{Error, ErrorKind};
 use crate::wire::Op;
 
@@ -57,13 +57,26 @@ impl Queue {
 
     /// Sends `ops` and returns them with their outcomes. Safe to drop at any point.
     #[inline]
-    pub async fn call(&self, ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
+    pub fn call(&self, ops: Vec<Op>, deadline: Deadline) -> impl Future<Output = Vec<Op>> {
+        self.call_holding(ops, deadline, None)
+    }
+
+    /// As [`call`](Self::call), and keeps `hold` for as long as the ops may run.
+    #[inline]
+    pub async fn call_holding(
+        &self,
+        ops: Vec<Op>,
+        deadline: Deadline,
+        hold: Option<Hold>,
+    ) -> Vec<Op> {
         let (caller, answer) = oneshot::channel();
         let mut awaited = Awaited {
             queue: self,
             answer,
         };
-        if let Some(call) = self.offer(Call::new(ops, deadline, Some(caller))) {
+        let mut call = Call::new(ops, deadline, Some(caller));
+        call.own_hold = hold;
+        if let Some(call) = self.offer(call) {
             Box::pin(self.wait_for_room(call)).await;
         }
         (&mut awaited.answer).await.unwrap_or_default()

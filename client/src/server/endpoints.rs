@@ -9,6 +9,7 @@ use std::time::Duration;
 use memshard_ring::Picker;
 use tokio::time::{sleep, timeout_at};
 
+use super::cancelled::{CancelledWrites, Unqueued};
 use super::pending_deletes::Standing;
 use super::state::State;
 use crate::connection::{Deadline, Peer, Queue};
@@ -28,15 +29,21 @@ pub(super) struct Endpoints {
     pub source_ip: Option<IpAddr>,
     /// Held while deleting dirty keys, so that a second delete cannot follow a new write.
     pub cleaning: tokio::sync::Mutex<()>,
+    pub cancelled: CancelledWrites,
 }
 
 impl Endpoints {
     /// Runs `ops` after deleting their dirty keys, moving on to another endpoint where it is safe.
     pub async fn call(&self, mut ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
         for endpoints_left in (0..self.queues.len()).rev() {
+            let unqueued = Unqueued::new(&self.state.pending_deletes, &ops);
+            if self.state.several_endpoints {
+                self.await_cancelled(&mut ops, deadline).await;
+            }
             if !self.state.pending_deletes.is_clean() {
                 self.clean_for(&mut ops, deadline).await;
             }
+            unqueued.queue();
             ops = self.send(ops, deadline).await;
             if endpoints_left == 0 || !ops.iter().any(may_fail_over) {
                 break;
@@ -57,9 +64,28 @@ impl Endpoints {
             .picker
             .as_ref()
             .and_then(|picker| picker.pick(self.source_ip));
-        self.queues[pick.as_ref().map_or(0, |pick| pick.index())]
-            .call(ops, deadline)
-            .await
+        let queue = &self.queues[pick.as_ref().map_or(0, |pick| pick.index())];
+        let watched = (self.state.several_endpoints).then(|| self.cancelled.watch(&ops));
+        let (queued, hold) = watched.flatten().unzip();
+        let ops = queue.call_holding(ops, deadline, hold).await;
+        if let Some(queued) = queued {
+            queued.answered();
+        }
+        ops
+    }
+
+    /// An op whose key has a cancelled write on its way for too long gets its outcome here.
+    async fn await_cancelled(&self, ops: &mut [Op], deadline: Deadline) {
+        for op in ops {
+            while op.outcome.is_none()
+                && let Some(over) = self.cancelled.ahead_of(op)
+            {
+                if timeout_at(deadline.at, over.cancelled()).await.is_err() {
+                    let why = "timed out waiting for a cancelled write to this key";
+                    self.peer.fail(op, Error::new(ErrorKind::Timeout, why));
+                }
+            }
+        }
     }
 
     /// An endpoint for commands that nobody waits for.

@@ -1,5 +1,6 @@
 //! One logical server: its endpoints, their health, and what is known to be stale on it.
 
+mod cancelled;
 mod endpoint_task;
 mod endpoints;
 mod fence;
@@ -110,6 +111,7 @@ impl Server {
             picker,
             source_ip: context.source_ip,
             cleaning: tokio::sync::Mutex::new(()),
+            cancelled: Default::default(),
         });
         let cleaner = context.runtime.spawn(endpoints.clone().keep_clean());
         Ok(Server {

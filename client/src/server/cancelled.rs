@@ -1,0 +1,90 @@
+//! Writes whose callers have gone. One connection keeps such a write ahead of later calls on its
+//! key. With several endpoints, those calls have to wait for it.
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::pending_deletes::PendingDeletes;
+use crate::connection::Hold;
+use crate::key::Key;
+use crate::wire::Op;
+
+/// Each key comes with a token that is cancelled once its write can no longer run.
+#[derive(Default)]
+pub(super) struct CancelledWrites(Mutex<Vec<(Key, CancellationToken)>>);
+
+impl CancelledWrites {
+    /// For writes that are about to be queued. The hold goes with them.
+    pub fn watch(&self, ops: &[Op]) -> Option<(Queued<'_>, Hold)> {
+        let keys = keys_of(ops, |op| !op.command.is_read());
+        if keys.is_empty() {
+            return None;
+        }
+        let over = CancellationToken::new();
+        let hold = Box::new(over.clone().drop_guard());
+        let writes = self;
+        Some((Queued { writes, keys, over }, hold))
+    }
+
+    /// What `op` has to wait for.
+    pub fn ahead_of(&self, op: &Op) -> Option<CancellationToken> {
+        let mut writes = self.0.lock();
+        writes.retain(|(_, over)| !over.is_cancelled());
+        let ahead = writes.iter().find(|(key, _)| *key == op.key);
+        ahead.map(|(_, over)| over.clone())
+    }
+}
+
+/// Dropped while its caller waits, it notes the writes as cancelled.
+pub(super) struct Queued<'a> {
+    writes: &'a CancelledWrites,
+    keys: Vec<Key>,
+    over: CancellationToken,
+}
+
+impl Queued<'_> {
+    pub fn answered(mut self) {
+        self.keys.clear();
+    }
+}
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        if !self.keys.is_empty() {
+            let writes = self.keys.drain(..).map(|key| (key, self.over.clone()));
+            self.writes.0.lock().extend(writes);
+        }
+    }
+}
+
+/// Dropped before its writes are queued, it has the values deleted that they were to replace.
+pub(super) struct Unqueued<'a> {
+    pending: &'a PendingDeletes,
+    keys: Vec<Key>,
+}
+
+impl<'a> Unqueued<'a> {
+    pub fn new(pending: &'a PendingDeletes, ops: &[Op]) -> Unqueued<'a> {
+        let keys = keys_of(ops, |op| op.command.supersedes());
+        Unqueued { pending, keys }
+    }
+
+    pub fn queue(mut self) {
+        self.keys.clear();
+    }
+}
+
+impl Drop for Unqueued<'_> {
+    fn drop(&mut self) {
+        self.keys.iter().for_each(|key| self.pending.record(key));
+    }
+}
+
+fn keys_of(ops: &[Op], wanted: impl Fn(&Op) -> bool) -> Vec<Key> {
+    let open = ops
+        .iter()
+        .filter(|op| op.outcome.is_none() && !op.key.is_own());
+    open.filter(|op| wanted(op))
+        .map(|op| op.key.clone())
+        .collect()
+}
