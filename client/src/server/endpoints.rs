@@ -142,11 +142,13 @@ impl Endpoints {
                 Standing::Clean => {}
                 Standing::Dirty(_) => dirty.push(op.key.clone()),
                 Standing::Pinned if op.command.is_blind() => {}
-                Standing::Pinned if op.command.is_read() => op.outcome = Some(Ok(Reply::Miss)),
-                Standing::Pinned => {
-                    let why = "an earlier write to this key may still be on its way through another endpoint";
-                    self.peer.fail(op, Error::new(ErrorKind::Unavailable, why));
+                // After a miss, a `fetch` would store its value without a lease.
+                Standing::Pinned
+                    if op.command.is_read() && !matches!(op.command, Command::Lease { .. }) =>
+                {
+                    op.outcome = Some(Ok(Reply::Miss))
                 }
+                Standing::Pinned => self.peer.fail(op, pinned()),
             }
         }
         if dirty.is_empty() {
@@ -171,14 +173,19 @@ impl Endpoints {
             );
             return keys.into_iter().map(|key| (key, error.clone())).collect();
         };
+        let mut failures = HashMap::new();
         let (ops, stamps): (Vec<Op>, Vec<u64>) = keys
             .into_iter()
             .filter_map(|key| match pending.standing(&key) {
                 Standing::Dirty(stamp) => Some((Op::new(key, Command::Delete), stamp)),
-                _ => None,
+                // The delete that had the turn before has been given up on.
+                Standing::Pinned => {
+                    failures.insert(key, pinned());
+                    None
+                }
+                Standing::Clean => None,
             })
             .unzip();
-        let mut failures = HashMap::new();
         if ops.is_empty() {
             return failures;
         }
@@ -190,6 +197,11 @@ impl Endpoints {
         }
         failures
     }
+}
+
+fn pinned() -> Error {
+    let why = "an earlier write to this key may still be on its way through another endpoint";
+    Error::new(ErrorKind::Unavailable, why)
 }
 
 fn may_fail_over(op: &Op) -> bool {
