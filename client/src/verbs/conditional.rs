@@ -13,7 +13,7 @@ use crate::key::Key;
 use crate::server::{Found, Reply};
 use crate::ttl::Ttl;
 use crate::value::{self, Decode, Encode};
-use crate::wire::{Command, Mode};
+use crate::wire::{Command, Mode, Token};
 
 /// Tries for a step that loses only to a rare race.
 const FEW_ATTEMPTS: usize = 16;
@@ -160,33 +160,34 @@ impl Client {
         self.concatenate(key, Mode::Prepend, bytes).await
     }
 
-    async fn concatenate(&self, key: Key, mode: Mode, bytes: Bytes) -> Result<bool> {
+    async fn concatenate(&self, key: Key, mode: fn(Token) -> Mode, bytes: Bytes) -> Result<bool> {
         let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
-        let Some(before) = self.find_current(&key, deadline).await? else {
-            return Ok(false);
+        let (added, mut refused) = (bytes.len(), None);
+        let before = loop {
+            let Some(before) = self.find_current(&key, deadline).await? else {
+                return Ok(false);
+            };
+            if value::is_compressed(before.raw.flags) {
+                let error = Error::new(
+                    ErrorKind::Unsupported,
+                    "bytes cannot be added to a compressed value",
+                );
+                return Err(self.shared.router.attribute(&key, error));
+            }
+            // Only a move or a restart in between is a reason to try again.
+            let place = (before.token.layout, before.token.origin);
+            if refused.replace(place) == Some(place) {
+                return Ok(false);
+            }
+            let command = Command::Store {
+                mode: mode(before.token),
+                raw: bytes.clone().into(),
+                exptime: 0,
+            };
+            if self.store(&key, command, deadline).await? {
+                break before;
+            }
         };
-        if value::is_compressed(before.raw.flags) {
-            let error = Error::new(
-                ErrorKind::Unsupported,
-                "bytes cannot be added to a compressed value",
-            );
-            return Err(self.shared.router.attribute(&key, error));
-        }
-        let added = bytes.len();
-        if !self
-            .store(
-                &key,
-                Command::Store {
-                    mode,
-                    raw: bytes.into(),
-                    exptime: 0,
-                },
-                deadline,
-            )
-            .await?
-        {
-            return Ok(false);
-        }
         // If the value gave way to a placeholder in between, the fragment now poses as all of it.
         if before.len > 0
             && let Ok(Some(after)) = self.find_current(&key, deadline).await

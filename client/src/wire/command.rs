@@ -19,8 +19,10 @@ pub(crate) enum Mode {
     Set,
     Add,
     Replace,
-    Append,
-    Prepend,
+    /// Refused if the key has moved or the server has restarted since the token was read. Its
+    /// number is not compared.
+    Append(Token),
+    Prepend(Token),
     /// Overwrites a value that the caller read.
     Cas(Token),
     /// As `Cas`, but nothing becomes out of date if it fails.
@@ -127,7 +129,8 @@ impl Command {
     pub fn token(&self) -> Option<Token> {
         match self {
             Command::Store {
-                mode: Mode::Cas(token) | Mode::Fill(token),
+                mode:
+                    Mode::Cas(token) | Mode::Fill(token) | Mode::Append(token) | Mode::Prepend(token),
                 ..
             }
             | Command::DeleteIf(token)

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Command, Dialect, Found, Inbox, MAX_VALUE_LEN, Op, Outcome, Sent, Token, Usage};
+use super::{Command, Dialect, Found, Inbox, MAX_VALUE_LEN, Mode, Op, Outcome, Sent, Token, Usage};
 use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::value::Raw;
 
@@ -298,7 +298,11 @@ fn classic_header(line: &[u8], command: &Command) -> Option<Header> {
     let reply = match (command, line) {
         (Command::Store { .. }, b"STORED") | (Command::Touch { .. }, b"TOUCHED") => Reply::Done,
         (Command::Store { .. }, b"NOT_STORED" | b"EXISTS") if !command.is_blind() => Reply::Refused,
-        (Command::Store { .. }, b"NOT_FOUND") if command.token().is_none() => return None,
+        (Command::Store { mode, .. }, b"NOT_FOUND")
+            if !matches!(mode, Mode::Cas(_) | Mode::Fill(_)) =>
+        {
+            return None;
+        }
         (_, b"NOT_FOUND") => Reply::Miss,
         (Command::GetAndDelete | Command::Delete | Command::Invalidate { .. }, b"DELETED") => {
             Reply::Done

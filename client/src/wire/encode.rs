@@ -108,8 +108,17 @@ impl Encoder {
             return Some(Err(Error::new(ErrorKind::TooLarge, message)));
         }
         let unsupported = |why| Some(Err(Error::new(ErrorKind::Unsupported, why)));
+        let compares = !matches!(
+            command,
+            Command::Store {
+                mode: Mode::Append(_) | Mode::Prepend(_),
+                ..
+            }
+        );
         match command.token() {
-            Some(token) if token.cas == 0 => return unsupported("the server has CAS disabled"),
+            Some(token) if token.cas == 0 && compares => {
+                return unsupported("the server has CAS disabled");
+            }
             // Another server, or this one before a restart, may have issued the same number.
             Some(token) if token.origin != self.origin => return Some(Ok(Reply::Refused)),
             _ => {}
@@ -180,15 +189,15 @@ impl Encoder {
                     Mode::Set => b"set ",
                     Mode::Add => b"add ",
                     Mode::Replace => b"replace ",
-                    Mode::Append => b"append ",
-                    Mode::Prepend => b"prepend ",
+                    Mode::Append(_) => b"append ",
+                    Mode::Prepend(_) => b"prepend ",
                     Mode::Cas(_) | Mode::Fill(_) => b"cas ",
                 });
                 out.put(key)
                     .number(b" ", raw.flags)
                     .number(b" ", *exptime)
                     .number(b" ", raw.bytes.len());
-                if let Some(token) = op.command.token() {
+                if let Mode::Cas(token) | Mode::Fill(token) = mode {
                     out.number(b" ", token.cas);
                 }
                 out.put(b"\r\n").value(&raw.bytes)
