@@ -163,7 +163,15 @@ impl Router {
         let mut running = FuturesUnordered::new();
         for (slot, (ops, server)) in groups.into_iter().zip(&view.servers).enumerate() {
             if let Some(server) = server.as_deref().filter(|_| !ops.is_empty()) {
-                running.push(async move { ((slot, server), server.call(ops, deadline).await) });
+                // The caller may be cancelled before this group has had its first turn.
+                let writes = ops.iter().filter(|op| op.command.supersedes());
+                let unsent: Vec<_> = writes
+                    .map(|op| Unfinished::new(self, &op.key, &op.command))
+                    .collect();
+                running.push(async move {
+                    unsent.into_iter().for_each(Unfinished::finish);
+                    ((slot, server), server.call(ops, deadline).await)
+                });
             }
         }
         while let Some((owner, ops)) = running.next().await {

@@ -1,5 +1,8 @@
-//! Writes whose callers have gone. One connection keeps such a write ahead of later calls on its
-//! key. With several endpoints, those calls have to wait for it.
+//! Writes whose callers have gone. Later calls must not pass one through another endpoint, nor be
+//! queued behind one that then fails.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -54,6 +57,40 @@ impl Drop for Queued<'_> {
             let writes = self.keys.drain(..).map(|key| (key, self.over.clone()));
             self.writes.0.lock().extend(writes);
         }
+    }
+}
+
+/// For a server with one endpoint, where knowing the keys would cost every write an allocation.
+#[derive(Default)]
+pub(super) struct Tally {
+    cancelled: AtomicU64,
+    over: AtomicU64,
+}
+
+impl Tally {
+    /// Counts `ops` as cancelled if the result is dropped, and not forgotten.
+    #[inline]
+    pub fn watch(&self, ops: &[Op]) -> Option<Counted<'_>> {
+        let supersedes = ops.iter().any(|op| op.command.supersedes());
+        supersedes.then(|| Counted(self))
+    }
+
+    /// How many calls have been cancelled, if some of them may still be queued.
+    #[inline]
+    pub fn open(&self) -> Option<u64> {
+        Some(self.cancelled.load(SeqCst)).filter(|count| *count > self.over.load(SeqCst))
+    }
+
+    pub fn close(&self, count: u64) {
+        self.over.fetch_max(count, SeqCst);
+    }
+}
+
+pub(super) struct Counted<'a>(&'a Tally);
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.cancelled.fetch_add(1, SeqCst);
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use memshard_ring::Picker;
 use tokio::time::{sleep, timeout_at};
 
-use super::cancelled::{CancelledWrites, Unqueued};
+use super::cancelled::{CancelledWrites, Tally, Unqueued};
 use super::pending_deletes::Standing;
 use super::state::State;
 use crate::connection::{Deadline, Peer, Queue};
@@ -30,6 +30,7 @@ pub(super) struct Endpoints {
     /// Held while deleting dirty keys, so that a second delete cannot follow a new write.
     pub cleaning: tokio::sync::Mutex<()>,
     pub cancelled: CancelledWrites,
+    pub tally: Tally,
 }
 
 impl Endpoints {
@@ -39,6 +40,8 @@ impl Endpoints {
             let unqueued = Unqueued::new(&self.state.pending_deletes, &ops);
             if self.state.several_endpoints {
                 self.await_cancelled(&mut ops, deadline).await;
+            } else if let Some(count) = self.tally.open() {
+                self.await_queue(count, &mut ops, deadline).await;
             }
             if !self.state.pending_deletes.is_clean() {
                 self.clean_for(&mut ops, deadline).await;
@@ -72,6 +75,28 @@ impl Endpoints {
             queued.answered();
         }
         ops
+    }
+
+    /// Once a read has been through the queue, the writes before it have run or left their keys dirty.
+    async fn await_queue(&self, cancelled: u64, ops: &mut [Op], deadline: Deadline) {
+        let needs_it = |op: &&mut Op| !op.command.is_blind() && !op.key.is_own();
+        let waiting: Vec<_> = ops.iter_mut().filter(needs_it).collect();
+        let Some(first) = waiting.first() else { return };
+        let read = vec![Op::new(first.key.clone(), Command::Get)];
+        match self
+            .send(read, deadline)
+            .await
+            .pop()
+            .map(|mut op| op.take_outcome())
+        {
+            Some(Err(error)) if error.effect() != Effect::Refused => {
+                for op in waiting {
+                    self.peer
+                        .fail(op, error.clone().with_effect(Effect::NotSent));
+                }
+            }
+            _ => self.tally.close(cancelled),
+        }
     }
 
     /// An op whose key has a cancelled write on its way for too long gets its outcome here.

@@ -112,6 +112,7 @@ impl Server {
             source_ip: context.source_ip,
             cleaning: tokio::sync::Mutex::new(()),
             cancelled: Default::default(),
+            tally: Default::default(),
         });
         let cleaner = context.runtime.spawn(endpoints.clone().keep_clean());
         Ok(Server {
@@ -159,12 +160,19 @@ impl Server {
     /// Runs `ops` and returns them in order. Pass each to [`outcome`](Self::outcome) at once.
     #[inline]
     pub async fn call(&self, ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
-        match &self.endpoints.queues[..] {
-            [queue] if self.state.pending_deletes.is_clean() && chunk_len(&ops) == ops.len() => {
+        let counted = self.endpoints.tally.watch(&ops);
+        let ops = match &self.endpoints.queues[..] {
+            [queue]
+                if self.endpoints.tally.open().is_none()
+                    && self.state.pending_deletes.is_clean()
+                    && chunk_len(&ops) == ops.len() =>
+            {
                 queue.call(ops, deadline).await
             }
             _ => Box::pin(self.call_in_chunks(ops, deadline)).await,
-        }
+        };
+        std::mem::forget(counted);
+        ops
     }
 
     pub async fn call_one(&self, key: &Key, command: Command, deadline: Deadline) -> Outcome {
