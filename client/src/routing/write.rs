@@ -217,7 +217,13 @@ impl<E: Environment> Call<'_, E> {
         match self.held(&routed, answered, false).await {
             Ok(true) => Ok(Written::Done(reply)),
             Ok(false) => Ok(Written::InDoubt(reply)),
-            Err(error) => Err(error.with_effect(Effect::Unknown)),
+            Err(error) => {
+                // The owner still has the old value, and has seen no failure to remember.
+                if matches!(reply, Reply::Refused) {
+                    drop(Unfinished::new(self.env, self.key, command));
+                }
+                Err(error.with_effect(Effect::Unknown))
+            }
         }
     }
 
