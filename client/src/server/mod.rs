@@ -198,9 +198,18 @@ impl Server {
 
     #[cold]
     fn undo_on_drop(&self, op: &Op, found: &wire::Found<()>) -> Option<Lease> {
-        let undo = Op::new(op.key.clone(), self.state.undo(&op.command, found)?);
+        let mut undo = Op::new(op.key.clone(), self.state.undo(&op.command, found)?);
         let queue = self.endpoints.any_queue().clone();
-        Some(Lease::new(move || queue.post(undo)))
+        let state = self.state.clone();
+        Some(Lease::new(move || {
+            // The item may have become a leftover while its lease was held.
+            if let Some(token) = undo.command.token()
+                && token.cas <= state.last_counter.load(Ordering::Acquire)
+            {
+                undo.command = Command::DeleteIf(token);
+            }
+            queue.post(undo);
+        }))
     }
 
     async fn call_in_chunks(&self, ops: Vec<Op>, mut deadline: Deadline) -> Vec<Op> {
