@@ -9,6 +9,7 @@ use std::time::Duration;
 use memshard_ring::Picker;
 use tokio::time::{sleep, timeout_at};
 
+use super::cancelled::{CancelledWrites, Tally, Unqueued};
 use super::pending_deletes::Standing;
 use super::state::State;
 use crate::connection::{Deadline, Peer, Queue};
@@ -28,15 +29,24 @@ pub(super) struct Endpoints {
     pub source_ip: Option<IpAddr>,
     /// Held while deleting dirty keys, so that a second delete cannot follow a new write.
     pub cleaning: tokio::sync::Mutex<()>,
+    pub cancelled: CancelledWrites,
+    pub tally: Tally,
 }
 
 impl Endpoints {
     /// Runs `ops` after deleting their dirty keys, moving on to another endpoint where it is safe.
     pub async fn call(&self, mut ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
         for endpoints_left in (0..self.queues.len()).rev() {
+            let unqueued = Unqueued::new(&self.state.pending_deletes, &ops);
+            if self.state.several_endpoints {
+                self.await_cancelled(&mut ops, deadline).await;
+            } else if let Some(count) = self.tally.open() {
+                self.await_queue(count, &mut ops, deadline).await;
+            }
             if !self.state.pending_deletes.is_clean() {
                 self.clean_for(&mut ops, deadline).await;
             }
+            unqueued.queue();
             ops = self.send(ops, deadline).await;
             if endpoints_left == 0 || !ops.iter().any(may_fail_over) {
                 break;
@@ -57,9 +67,50 @@ impl Endpoints {
             .picker
             .as_ref()
             .and_then(|picker| picker.pick(self.source_ip));
-        self.queues[pick.as_ref().map_or(0, |pick| pick.index())]
-            .call(ops, deadline)
+        let queue = &self.queues[pick.as_ref().map_or(0, |pick| pick.index())];
+        let watched = (self.state.several_endpoints).then(|| self.cancelled.watch(&ops));
+        let (queued, hold) = watched.flatten().unzip();
+        let ops = queue.call_holding(ops, deadline, hold).await;
+        if let Some(queued) = queued {
+            queued.answered();
+        }
+        ops
+    }
+
+    /// Once a read has been through the queue, the writes before it have run or left their keys dirty.
+    async fn await_queue(&self, cancelled: u64, ops: &mut [Op], deadline: Deadline) {
+        let needs_it = |op: &&mut Op| !op.command.is_blind() && !op.key.is_own();
+        let waiting: Vec<_> = ops.iter_mut().filter(needs_it).collect();
+        let Some(first) = waiting.first() else { return };
+        let read = vec![Op::new(first.key.clone(), Command::Get)];
+        match self
+            .send(read, deadline)
             .await
+            .pop()
+            .map(|mut op| op.take_outcome())
+        {
+            Some(Err(error)) if error.effect() != Effect::Refused => {
+                for op in waiting {
+                    self.peer
+                        .fail(op, error.clone().with_effect(Effect::NotSent));
+                }
+            }
+            _ => self.tally.close(cancelled),
+        }
+    }
+
+    /// An op whose key has a cancelled write on its way for too long gets its outcome here.
+    async fn await_cancelled(&self, ops: &mut [Op], deadline: Deadline) {
+        for op in ops {
+            while op.outcome.is_none()
+                && let Some(over) = self.cancelled.ahead_of(op)
+            {
+                if timeout_at(deadline.at, over.cancelled()).await.is_err() {
+                    let why = "timed out waiting for a cancelled write to this key";
+                    self.peer.fail(op, Error::new(ErrorKind::Timeout, why));
+                }
+            }
+        }
     }
 
     /// An endpoint for commands that nobody waits for.
@@ -116,11 +167,13 @@ impl Endpoints {
                 Standing::Clean => {}
                 Standing::Dirty(_) => dirty.push(op.key.clone()),
                 Standing::Pinned if op.command.is_blind() => {}
-                Standing::Pinned if op.command.is_read() => op.outcome = Some(Ok(Reply::Miss)),
-                Standing::Pinned => {
-                    let why = "an earlier write to this key may still be on its way through another endpoint";
-                    self.peer.fail(op, Error::new(ErrorKind::Unavailable, why));
+                // After a miss, a `fetch` would store its value without a lease.
+                Standing::Pinned
+                    if op.command.is_read() && !matches!(op.command, Command::Lease { .. }) =>
+                {
+                    op.outcome = Some(Ok(Reply::Miss))
                 }
+                Standing::Pinned => self.peer.fail(op, pinned()),
             }
         }
         if dirty.is_empty() {
@@ -145,14 +198,19 @@ impl Endpoints {
             );
             return keys.into_iter().map(|key| (key, error.clone())).collect();
         };
+        let mut failures = HashMap::new();
         let (ops, stamps): (Vec<Op>, Vec<u64>) = keys
             .into_iter()
             .filter_map(|key| match pending.standing(&key) {
                 Standing::Dirty(stamp) => Some((Op::new(key, Command::Delete), stamp)),
-                _ => None,
+                // The delete that had the turn before has been given up on.
+                Standing::Pinned => {
+                    failures.insert(key, pinned());
+                    None
+                }
+                Standing::Clean => None,
             })
             .unzip();
-        let mut failures = HashMap::new();
         if ops.is_empty() {
             return failures;
         }
@@ -164,6 +222,11 @@ impl Endpoints {
         }
         failures
     }
+}
+
+fn pinned() -> Error {
+    let why = "an earlier write to this key may still be on its way through another endpoint";
+    Error::new(ErrorKind::Unavailable, why)
 }
 
 fn may_fail_over(op: &Op) -> bool {

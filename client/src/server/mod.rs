@@ -1,5 +1,6 @@
 //! One logical server: its endpoints, their health, and what is known to be stale on it.
 
+mod cancelled;
 mod endpoint_task;
 mod endpoints;
 mod fence;
@@ -110,6 +111,8 @@ impl Server {
             picker,
             source_ip: context.source_ip,
             cleaning: tokio::sync::Mutex::new(()),
+            cancelled: Default::default(),
+            tally: Default::default(),
         });
         let cleaner = context.runtime.spawn(endpoints.clone().keep_clean());
         Ok(Server {
@@ -157,12 +160,19 @@ impl Server {
     /// Runs `ops` and returns them in order. Pass each to [`outcome`](Self::outcome) at once.
     #[inline]
     pub async fn call(&self, ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
-        match &self.endpoints.queues[..] {
-            [queue] if self.state.pending_deletes.is_clean() && chunk_len(&ops) == ops.len() => {
+        let counted = self.endpoints.tally.watch(&ops);
+        let ops = match &self.endpoints.queues[..] {
+            [queue]
+                if self.endpoints.tally.open().is_none()
+                    && self.state.pending_deletes.is_clean()
+                    && chunk_len(&ops) == ops.len() =>
+            {
                 queue.call(ops, deadline).await
             }
             _ => Box::pin(self.call_in_chunks(ops, deadline)).await,
-        }
+        };
+        std::mem::forget(counted);
+        ops
     }
 
     pub async fn call_one(&self, key: &Key, command: Command, deadline: Deadline) -> Outcome {
@@ -188,9 +198,18 @@ impl Server {
 
     #[cold]
     fn undo_on_drop(&self, op: &Op, found: &wire::Found<()>) -> Option<Lease> {
-        let undo = Op::new(op.key.clone(), self.state.undo(&op.command, found)?);
+        let mut undo = Op::new(op.key.clone(), self.state.undo(&op.command, found)?);
         let queue = self.endpoints.any_queue().clone();
-        Some(Lease::new(move || queue.post(undo)))
+        let state = self.state.clone();
+        Some(Lease::new(move || {
+            // The item may have become a leftover while its lease was held.
+            if let Some(token) = undo.command.token()
+                && token.cas <= state.last_counter.load(Ordering::Acquire)
+            {
+                undo.command = Command::DeleteIf(token);
+            }
+            queue.post(undo);
+        }))
     }
 
     async fn call_in_chunks(&self, ops: Vec<Op>, mut deadline: Deadline) -> Vec<Op> {
