@@ -62,12 +62,12 @@ impl Drop for Queued<'_> {
 
 /// For a server with one endpoint, where knowing the keys would cost every write an allocation.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct CancelledCount {
     cancelled: AtomicU64,
     over: AtomicU64,
 }
 
-impl Tally {
+impl CancelledCount {
     /// Counts `ops` as cancelled if the result is dropped, and not forgotten.
     #[inline]
     pub fn watch(&self, ops: &[Op]) -> Option<Counted<'_>> {
@@ -86,7 +86,7 @@ impl Tally {
     }
 }
 
-pub(super) struct Counted<'a>(&'a Tally);
+pub(super) struct Counted<'a>(&'a CancelledCount);
 
 impl Drop for Counted<'_> {
     fn drop(&mut self) {

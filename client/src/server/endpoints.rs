@@ -9,7 +9,7 @@ use std::time::Duration;
 use memshard_ring::Picker;
 use tokio::time::{sleep, timeout_at};
 
-use super::cancelled::{CancelledWrites, Tally, Unqueued};
+use super::cancelled::{CancelledCount, CancelledWrites, Unqueued};
 use super::pending_deletes::Standing;
 use super::state::State;
 use crate::connection::{Deadline, Peer, Queue};
@@ -30,7 +30,7 @@ pub(super) struct Endpoints {
     /// Held while deleting dirty keys, so that a second delete cannot follow a new write.
     pub cleaning: tokio::sync::Mutex<()>,
     pub cancelled: CancelledWrites,
-    pub tally: Tally,
+    pub cancelled_count: CancelledCount,
 }
 
 impl Endpoints {
@@ -40,7 +40,7 @@ impl Endpoints {
             let unqueued = Unqueued::new(&self.state.pending_deletes, &ops);
             if self.state.several_endpoints {
                 self.await_cancelled(&mut ops, deadline).await;
-            } else if let Some(count) = self.tally.open() {
+            } else if let Some(count) = self.cancelled_count.open() {
                 self.await_queue(count, &mut ops, deadline).await;
             }
             if !self.state.pending_deletes.is_clean() {
@@ -95,7 +95,7 @@ impl Endpoints {
                         .fail(op, error.clone().with_effect(Effect::NotSent));
                 }
             }
-            _ => self.tally.close(cancelled),
+            _ => self.cancelled_count.close(cancelled),
         }
     }
 

@@ -112,7 +112,7 @@ impl Server {
             source_ip: context.source_ip,
             cleaning: tokio::sync::Mutex::new(()),
             cancelled: Default::default(),
-            tally: Default::default(),
+            cancelled_count: Default::default(),
         });
         let cleaner = context.runtime.spawn(endpoints.clone().keep_clean());
         Ok(Server {
@@ -160,10 +160,10 @@ impl Server {
     /// Runs `ops` and returns them in order. Pass each to [`outcome`](Self::outcome) at once.
     #[inline]
     pub async fn call(&self, ops: Vec<Op>, deadline: Deadline) -> Vec<Op> {
-        let counted = self.endpoints.tally.watch(&ops);
+        let counted = self.endpoints.cancelled_count.watch(&ops);
         let ops = match &self.endpoints.queues[..] {
             [queue]
-                if self.endpoints.tally.open().is_none()
+                if self.endpoints.cancelled_count.open().is_none()
                     && self.state.pending_deletes.is_clean()
                     && chunk_len(&ops) == ops.len() =>
             {
