@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::error::{ContextKind, ContextValue};
-use memshard_ring::{HashTag, Placement, Scheme, Server, parse_servers};
+use memshard::Config;
+use memshard::discovery::Source;
+use memshard_ring::{HashTag, Placement, Scheme, parse_servers};
 
 use crate::output::escape;
 
@@ -17,7 +19,8 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 /// A fleet and how its keys are placed.
 #[derive(Args)]
 pub struct FleetArgs {
-    /// Servers as [NAME=]HOST[:PORT][:WEIGHT] with commas between them, or @FILE
+    /// Servers as [NAME=]HOST[:PORT][:WEIGHT] with commas between them, a configuration string such
+    /// as 'memcache://a,b?scheme=ketama' or dns+NAME, or @FILE
     // The value stays out of --help in case someone has put a password in it.
     #[arg(short, long, value_name = "LIST", required = true)]
     #[arg(env = "MEMSHARD_SERVERS", hide_env_values = true)]
@@ -28,17 +31,17 @@ pub struct FleetArgs {
 }
 
 impl FleetArgs {
-    pub fn placement(&self) -> Result<Placement> {
-        self.placement.place_list(&self.servers)
+    pub fn config(&self) -> Result<Config> {
+        Ok(self.placement.apply(read_config(&self.servers)?))
     }
 }
 
 /// How keys are placed, whatever the servers.
-#[derive(Args, Clone)]
+#[derive(Args)]
 pub struct PlacementArgs {
-    /// How keys map to servers
-    #[arg(long, default_value = "ring", value_parser = parse_scheme, long_help = scheme_help())]
-    pub scheme: Scheme,
+    /// How keys map to servers [default: ring]
+    #[arg(long, value_parser = parse_scheme, long_help = scheme_help())]
+    pub scheme: Option<Scheme>,
 
     /// Hash only the part of a key between these two characters, such as '{}'
     #[arg(long, value_name = "XY")]
@@ -46,20 +49,25 @@ pub struct PlacementArgs {
 }
 
 impl PlacementArgs {
-    pub fn place_list(&self, values: &[String]) -> Result<Placement> {
-        self.place(read_servers(values)?)
+    /// An option on the command line overrides the one in a configuration string.
+    pub fn apply(&self, mut config: Config) -> Config {
+        config.scheme = self.scheme.clone().or(config.scheme);
+        config.hash_tag = self.hash_tag.or(config.hash_tag);
+        config
     }
+}
 
-    pub fn place(&self, servers: Vec<Server>) -> Result<Placement> {
-        Ok(Placement::new(self.scheme.clone(), servers)?.with_hash_tag(self.hash_tag))
-    }
+/// Asks the discovery source, if there is one.
+pub async fn place(config: &Config) -> Result<Placement> {
+    let scheme = config.scheme.clone().unwrap_or_default();
+    Ok(Placement::new(scheme, config.resolve().await?)?.with_hash_tag(config.hash_tag))
 }
 
 fn scheme_help() -> String {
     let names: Vec<_> = Scheme::BUILT_IN.iter().map(Scheme::name).collect();
     let rows: Vec<_> = names.chunks(5).map(|row| row.join(", ")).collect();
     format!(
-        "How keys map to servers:\n  {}\n\
+        "How keys map to servers, ring by default:\n  {}\n\
          or a route table, such as ranges:number:0-999=a,1000-=b or ranges:@FILE",
         rows.join(",\n  ")
     )
@@ -74,24 +82,27 @@ pub fn parse_scheme(text: &str) -> Result<Scheme, String> {
     scheme.map_err(|error| escape(format!("{error:#}").as_bytes()).into_owned())
 }
 
-/// The servers of an option's values, each a list or `@FILE`.
-pub fn read_servers(values: &[String]) -> Result<Vec<Server>> {
+/// An option's values: one configuration string, or several lists. Each may be `@FILE`.
+pub fn read_config(values: &[String]) -> Result<Config> {
+    if let [only] = values {
+        return read_value(only, |text| Ok(text.parse()?));
+    }
     let mut servers = Vec::new();
     for value in values {
-        match value.strip_prefix('@') {
-            Some(path) => servers.extend(read_file(path, |list| Ok(parse_servers([list])?))?),
-            None => servers.extend(parse_inline(value)?),
-        }
+        servers.extend(read_value(value, |list| Ok(parse_servers([list])?))?);
     }
-    Ok(servers)
+    Ok(Config::new(Source::List(servers)))
 }
 
-/// A file's name without its `@` would pass for a host or a socket, and own every key.
-fn parse_inline(list: &str) -> Result<Vec<Server>> {
-    if list.contains(['.', '/']) && Path::new(list).is_file() {
-        bail!("{list} is a file; write @{list} to read servers from it");
+fn read_value<T>(value: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    if let Some(path) = value.strip_prefix('@') {
+        return read_file(path, parse);
     }
-    Ok(parse_servers([list])?)
+    // A file's name without its `@` would pass for a host or a socket, and own every key.
+    if value.contains(['.', '/']) && Path::new(value).is_file() {
+        bail!("{value} is a file; write @{value} to read servers from it");
+    }
+    parse(value)
 }
 
 /// Parses a small text file. Any error names it.
@@ -136,6 +147,10 @@ pub fn redact(mut error: clap::Error) -> clap::Error {
         let shown = match given.rsplit_once('@') {
             Some((user, host)) if user.contains(':') => format!("...@{host}"),
             _ => given.clone(),
+        };
+        let shown = match shown.split_once("password=") {
+            Some((before, _)) => format!("{before}password=..."),
+            None => shown,
         };
         let shown = escape(shown.as_bytes()).into_owned();
         if shown != *given {

@@ -2,27 +2,29 @@
 
 use std::env::{self, VarError};
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use memshard::{Builder, Bytes, Client, Layout, Tls};
+use memshard::{Builder, Bytes, Client, Config, Layout};
 use memshard_ring::{Address, Placement, Scheme, Server};
 
 use crate::args::{parse_duration, read_file};
 
 /// How many servers are visited at a time, each with a client of its own.
 pub const SERVERS_AT_ONCE: usize = 64;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
 const PASSWORD_VARIABLE: &str = "MEMSHARD_PASSWORD";
 
 /// How to reach servers, whichever they are.
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
 pub struct ConnectionArgs {
-    /// The deadline of each call
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = parse_duration)]
-    timeout: Duration,
+    /// The deadline of each call [default: 2s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
 
     /// Connect through TLS; each --tls-* option implies this
     #[arg(long)]
@@ -30,15 +32,15 @@ pub struct ConnectionArgs {
 
     /// Trust only the certificates in this PEM file [default: the platform's roots]
     #[arg(long, value_name = "FILE")]
-    tls_ca: Option<String>,
+    tls_ca: Option<PathBuf>,
 
     /// Present this PEM certificate chain to the servers
     #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<String>,
+    tls_cert: Option<PathBuf>,
 
     /// The PEM private key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<String>,
+    tls_key: Option<PathBuf>,
 
     /// Expect this name in the servers' certificates [default: each server's host]
     #[arg(long, value_name = "NAME")]
@@ -54,35 +56,25 @@ pub struct ConnectionArgs {
 }
 
 impl ConnectionArgs {
-    pub fn builder(&self) -> Result<Builder> {
-        let mut builder = Client::builder().timeout(self.timeout);
+    /// An option on the command line overrides the one in a configuration string.
+    pub fn apply(&self, mut config: Config) -> Result<Config> {
+        config.timeout = self.timeout.or(config.timeout).or(Some(DEFAULT_TIMEOUT));
+        config.tls_ca = self.tls_ca.clone().or(config.tls_ca);
+        config.tls_cert = self.tls_cert.clone().or(config.tls_cert);
+        config.tls_key = self.tls_key.clone().or(config.tls_key);
+        config.tls_server_name = self.tls_server_name.clone().or(config.tls_server_name);
         if self.uses_tls() {
-            builder = builder.tls(self.tls_settings()?);
+            config.tls = Some(true);
         }
         if let Some(user) = self.user.as_deref().filter(|user| !user.is_empty()) {
-            builder = builder.credentials(user, self.password()?);
+            (config.user, config.password) = (Some(user.into()), Some(self.password()?));
         }
-        Ok(builder)
+        Ok(config)
     }
 
     pub fn uses_tls(&self) -> bool {
-        let implying = [&self.tls_ca, &self.tls_cert, &self.tls_server_name];
-        self.tls || implying.iter().any(|option| option.is_some())
-    }
-
-    fn tls_settings(&self) -> Result<Tls> {
-        let pem = |path: &str| read_file(path, |text| Ok(text.to_owned()));
-        let mut tls = Tls::new();
-        if let Some(path) = &self.tls_ca {
-            tls = tls.ca(pem(path)?);
-        }
-        if let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) {
-            tls = tls.client_certificate(pem(chain)?, pem(key)?);
-        }
-        if let Some(name) = &self.tls_server_name {
-            tls = tls.server_name(name);
-        }
-        Ok(tls)
+        let has_file = self.tls_ca.is_some() || self.tls_cert.is_some();
+        self.tls || has_file || self.tls_server_name.is_some()
     }
 
     fn password(&self) -> Result<String> {
@@ -98,6 +90,19 @@ impl ConnectionArgs {
             Err(VarError::NotUnicode(_)) => bail!("{PASSWORD_VARIABLE} is not UTF-8 text"),
         }
     }
+}
+
+/// Takes only the options for reaching servers. Others, such as `errors_as_misses`, suit an
+/// application and not a tool.
+pub fn builder(config: &Config) -> Result<Builder> {
+    let mut reach = Config::new(config.servers.clone());
+    let all = config.clone();
+    (reach.timeout, reach.source_ip) = (all.timeout, all.source_ip);
+    (reach.user, reach.password) = (all.user, all.password);
+    (reach.tls, reach.tls_ca, reach.tls_server_name) = (all.tls, all.tls_ca, all.tls_server_name);
+    (reach.tls_cert, reach.tls_key) = (all.tls_cert, all.tls_key);
+    reach.decompression_limit = all.decompression_limit;
+    Ok(Client::builder().configure(&reach)?)
 }
 
 /// memcached allows no white space in a password, so trimming loses nothing.

@@ -1,7 +1,7 @@
 //! Which roster a command goes by, and whether a list is the one in force.
 
 use clap::Args;
-use memshard::Builder;
+use memshard::{Builder, Config};
 use memshard_ring::{Placement, Scheme};
 
 /// The application's `Builder::fleet` and `Builder::shared`.
@@ -21,20 +21,31 @@ pub struct RosterArgs {
 }
 
 impl RosterArgs {
-    pub fn is_shared(&self, lists: &[&Placement]) -> bool {
-        let is_ring = |list: &&Placement| matches!(list.scheme(), Scheme::Ring);
-        self.shared || !(self.owned || lists.iter().all(is_ring))
+    /// An option on the command line overrides the one in a configuration string.
+    pub fn apply(&self, mut config: Config) -> Config {
+        let name = self.name.clone().filter(|name| !name.is_empty());
+        config.fleet = name.or(config.fleet);
+        let given = (self.shared || self.owned).then_some(self.shared);
+        config.shared = given.or(config.shared).or(config.handover.map(|_| false));
+        config.handover.take_if(|_| self.shared);
+        config
     }
+}
 
-    pub fn apply(&self, mut builder: Builder, lists: &[&Placement]) -> Builder {
-        if let Some(name) = self.name.as_deref().filter(|name| !name.is_empty()) {
-            builder = builder.fleet(name);
-        }
-        match self.is_shared(lists) {
-            // Like the application's client, this one may find that the servers cannot hold a roster.
-            false if !self.owned => builder,
-            is_shared => builder.shared(is_shared),
-        }
+pub fn is_shared(config: &Config, lists: &[&Placement]) -> bool {
+    let is_ring = |list: &&Placement| matches!(list.scheme(), Scheme::Ring);
+    config.shared.unwrap_or(!lists.iter().all(is_ring))
+}
+
+/// Has a client go by the application's roster, or by none.
+pub fn join(mut builder: Builder, config: &Config, lists: &[&Placement]) -> Builder {
+    if let Some(name) = &config.fleet {
+        builder = builder.fleet(name);
+    }
+    match is_shared(config, lists) {
+        // Like the application's client, this one may find that the servers cannot hold a roster.
+        false if config.shared.is_none() => builder,
+        is_shared => builder.shared(is_shared),
     }
 }
 

@@ -4,12 +4,13 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use memshard::{Builder, Client};
+use memshard::discovery::Source;
+use memshard::{Builder, Client, Config};
 use memshard_ring::{Placement, Scheme, Server, parse_servers};
 use memshard_stub::Stub;
 
-use crate::args::read_servers;
-use crate::connection::{ConnectionArgs, check_reachable};
+use crate::args::read_config;
+use crate::connection::{ConnectionArgs, builder, check_reachable};
 
 /// Each takes open files: one to listen, and two for each client.
 const MAX_STUBS: usize = 100;
@@ -22,14 +23,18 @@ pub struct Testbed {
     servers: Vec<Server>,
     /// One for each of `servers`; `None` where it is the user's.
     stubs: Vec<Option<Stub>>,
+    /// The first list that was given, for its options.
+    config: Option<Config>,
 }
 
 impl Testbed {
     /// Adds a number of stubs, or a list of servers.
-    pub async fn add(&mut self, count_or_list: &str) -> Result<()> {
+    pub async fn add(&mut self, count_or_list: &str, connection: &ConnectionArgs) -> Result<()> {
         if count_or_list.trim().parse::<f64>().is_err() {
+            let config = read_config(&[count_or_list.to_owned()])?;
             self.servers
-                .extend(read_servers(&[count_or_list.to_owned()])?);
+                .extend(connection.apply(config.clone())?.resolve().await?);
+            self.config.get_or_insert(config);
             self.stubs.resize_with(self.servers.len(), || None);
             return Ok(());
         }
@@ -71,6 +76,11 @@ impl Testbed {
         Ok(copy)
     }
 
+    pub fn config(&self) -> Config {
+        let plain = || Config::new(Source::List(self.servers.clone()));
+        self.config.clone().unwrap_or_else(plain)
+    }
+
     pub fn servers(&self) -> &[Server] {
         &self.servers
     }
@@ -100,7 +110,7 @@ impl Testbed {
     /// The options for clients, once every server has answered.
     pub async fn builder(&self, connection: &ConnectionArgs) -> Result<Builder> {
         ensure!(
-            !connection.uses_tls() || self.stub_count() == 0,
+            !(connection.uses_tls() || self.config().uses_tls()) || self.stub_count() == 0,
             "stubs do not speak TLS; give lists of servers in place of numbers"
         );
         if self.has_only_stubs() {
@@ -108,7 +118,7 @@ impl Testbed {
         }
         // Finds a server that is in two of the lists.
         parse_servers(self.servers.iter().map(Server::to_string))?;
-        let builder = connection.builder()?;
+        let builder = builder(&connection.apply(self.config())?)?;
         check_reachable(&builder, &self.servers).await?;
         Ok(builder)
     }

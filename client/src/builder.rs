@@ -9,11 +9,12 @@ use std::time::Duration;
 use memshard_ring::{HashTag, Scheme};
 
 use crate::client::{Client, Shared};
-use crate::discovery::{self, Discovery};
+use crate::config::IntoConfig;
+use crate::discovery::{self, Discovery, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fleet::{Fleet, Options, build_placement};
 use crate::key::is_one_word;
-use crate::layout::Layout;
+use crate::layout::{IntoLayout, Layout};
 use crate::net::{Credentials, Network};
 use crate::routing::Router;
 use crate::value::Packing;
@@ -55,7 +56,7 @@ pub struct Builder {
     damping: Duration,
     packing: Packing,
     #[cfg(feature = "tls")]
-    tls: Option<crate::Tls>,
+    pub(crate) tls: Option<crate::Tls>,
 }
 
 impl Default for Builder {
@@ -143,16 +144,16 @@ impl Builder {
     }
 
     /// Starts as if [`Client::prepare`] had been called: this process will not object to `servers`.
-    pub fn next(mut self, servers: impl Into<Layout>) -> Builder {
-        self.next = Some(servers.into());
+    pub fn next<Form>(mut self, servers: impl IntoLayout<Form>) -> Builder {
+        self.next = Some(servers.into_layout());
         self
     }
 
     /// Names servers that this process may still read, so that a deploy which removes or replaces
     /// some keeps their keys. If the servers hold no roster, this is taken for the list in force.
     /// In a shared fleet it says which keys have just moved, so that their leftovers are ignored.
-    pub fn previous(mut self, servers: impl Into<Layout>) -> Builder {
-        self.previous = Some(servers.into());
+    pub fn previous<Form>(mut self, servers: impl IntoLayout<Form>) -> Builder {
+        self.previous = Some(servers.into_layout());
         self
     }
 
@@ -208,26 +209,42 @@ impl Builder {
         self
     }
 
-    /// Builds the client. A server that is down is no error here, and joins when it is up.
+    /// Builds the client. A server that is down is no error here, and joins when it is up;
+    /// [`Client::ready`] checks for one.
+    ///
+    /// `servers` is a list, one string or a [`Config`](crate::Config). An option in it overrides
+    /// the one set here, and `dns+` or `cluster+` is [discovered](Self::discover).
     ///
     /// In an owned fleet it first reads the roster, for under a second at most. If the fleet uses a
     /// server that `servers` lacks, or with [`previous`](Self::previous), it then waits as
     /// [`Client::set_servers`] does.
-    pub fn connect(
+    ///
+    /// # Errors
+    ///
+    /// `Config` for a wrong list or option, and `Unavailable` if a discovery source fails.
+    ///
+    /// # Cancelling
+    ///
+    /// Ends the connections and tasks that it has started.
+    pub fn connect<Form>(
         self,
-        servers: impl Into<Layout>,
+        servers: impl IntoConfig<Form>,
     ) -> impl Future<Output = Result<Client>> + Send {
-        let layout = servers.into();
-        async move { self.checked().await?.start(layout).await }
+        let config = servers.into_config();
+        async move {
+            let config = config?;
+            let builder = self.configure(&config)?;
+            match config.source() {
+                Source::List(list) => builder.checked().await?.start(Layout::of(Ok(list))).await,
+                source => builder.discover(source).await,
+            }
+        }
     }
 
     /// Builds a client that follows the servers that `source` finds. The first list must be good.
     pub async fn discover(self, mut source: impl Discovery) -> Result<Client> {
         let builder = self.checked().await?;
-        let list = source.servers(&builder.network).await;
-        let list = list.map_err(|why| {
-            Error::new(ErrorKind::Unavailable, format!("discovery failed: {why}"))
-        })?;
+        let list = builder.first_list(&mut source).await?;
         let damping = builder.damping;
         let client = builder.start(Layout::from(&list)).await?;
         let following = discovery::follow(source, list, damping, &client.shared.router);
@@ -235,8 +252,14 @@ impl Builder {
         Ok(client)
     }
 
+    pub(crate) async fn first_list(&self, source: &mut impl Discovery) -> Result<Vec<String>> {
+        source.servers(&self.network).await.map_err(|why| {
+            Error::new(ErrorKind::Unavailable, format!("discovery failed: {why}")).caused_by(why)
+        })
+    }
+
     #[cfg_attr(not(feature = "tls"), allow(unused_mut))]
-    async fn checked(mut self) -> Result<Builder> {
+    pub(crate) async fn checked(mut self) -> Result<Builder> {
         if self.network.timeout < Duration::from_millis(1) {
             return Err(Error::config("the timeout must be at least a millisecond"));
         }

@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::builder::Builder;
+use crate::config::IntoConfig;
 use crate::error::{Error, Result};
 use crate::key::{Key, check_prefix};
-use crate::layout::Layout;
+use crate::layout::{IntoLayout, Layout};
 use crate::routing::{Environment, Router};
 use crate::value::Packing;
 use crate::verbs::{KeyLocks, RunningLoads};
@@ -55,10 +56,13 @@ impl Client {
         }
     }
 
-    /// Builds a client with default options. See [`Layout`] for how servers are written, and
-    /// [`Builder::connect`].
-    pub fn connect(servers: impl Into<Layout>) -> impl Future<Output = Result<Client>> + Send {
-        Client::builder().connect(servers.into())
+    /// Builds a client from a list of servers, or from one string such as `cache1,cache2` or
+    /// `memcache://cache1,cache2?timeout=250ms`. See [`Config`](crate::Config) for the string,
+    /// [`Layout`] for how servers are written, and [`Builder::connect`] for errors.
+    pub fn connect<Form>(
+        servers: impl IntoConfig<Form>,
+    ) -> impl Future<Output = Result<Client>> + Send {
+        Client::builder().connect(servers)
     }
 
     /// Starts choosing options.
@@ -116,19 +120,22 @@ impl Client {
     /// assert_eq!(cache.incr("visits", 1).await?, Some(8));
     /// # Ok(()) }
     /// ```
-    pub fn set_servers(
+    pub fn set_servers<Form>(
         &self,
-        servers: impl Into<Layout>,
+        servers: impl IntoLayout<Form>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let layout = servers.into();
+        let layout = servers.into_layout();
         self.change(|_| layout)
     }
 
     /// Says that this process will not object to `servers`, and connects to them. It follows once
     /// the other processes list them, without a call of [`set_servers`](Self::set_servers).
     /// Calling that with the present list withdraws the consent. A shared fleet needs none.
-    pub fn prepare(&self, servers: impl Into<Layout>) -> impl Future<Output = Result<()>> + Send {
-        self.shared.router.fleet.set_next(servers.into())
+    pub fn prepare<Form>(
+        &self,
+        servers: impl IntoLayout<Form>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        self.shared.router.fleet.set_next(servers.into_layout())
     }
 
     async fn change(&self, edit: impl FnOnce(&Placement) -> Layout) -> Result<()> {

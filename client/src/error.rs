@@ -12,7 +12,8 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a call failed, on which server, and whether it may have been applied.
 ///
-/// The message never holds a value or a credential.
+/// The message is complete by itself, and never holds a value or a credential. Where an I/O, TLS,
+/// codec or discovery error was the cause, [`source`](std::error::Error::source) is that error.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -22,6 +23,7 @@ struct Details {
     effect: Effect,
     server: Option<Arc<str>>,
     message: Cow<'static, str>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 /// The cause of an [`Error`].
@@ -78,6 +80,7 @@ impl Error {
             effect: Effect::NotSent,
             server: None,
             message: message.into(),
+            source: None,
         }))
     }
 
@@ -105,6 +108,25 @@ impl Error {
             ErrorKind::Protocol,
             "a reply arrived that was not asked for",
         )
+    }
+
+    pub(crate) fn unlisted(server: &Arc<str>) -> Error {
+        let why = "the fleet uses this server, and it is not in this client's list";
+        Error::new(ErrorKind::Unavailable, why).on(server)
+    }
+
+    pub(crate) fn caused_by(mut self, source: impl Into<BoxError>) -> Error {
+        Arc::make_mut(&mut self.0).source = Some(source.into().into());
+        self
+    }
+
+    /// The same failure, with its server and source, in other words.
+    pub(crate) fn reworded(&self, kind: ErrorKind, message: String) -> Error {
+        Error(Arc::new(Details {
+            kind,
+            message: message.into(),
+            ..Details::clone(&self.0)
+        }))
     }
 
     pub(crate) fn on(mut self, server: &Arc<str>) -> Error {
@@ -135,6 +157,11 @@ impl Error {
         self.0.effect
     }
 
+    /// Whether the cache failed, as opposed to the caller: see [`ErrorKind::is_outage`].
+    pub fn is_outage(&self) -> bool {
+        self.0.kind.is_outage()
+    }
+
     /// The server involved, if the call got as far as choosing one.
     pub fn server(&self) -> Option<&str> {
         self.0.server.as_deref()
@@ -163,8 +190,11 @@ impl ErrorKind {
         }
     }
 
-    /// Whether the cache failed, as opposed to the caller asking for something wrong.
-    pub(crate) fn is_outage(self) -> bool {
+    /// Whether the cache failed, as opposed to the caller asking for something wrong. These are
+    /// the errors to carry on without the cache for, and the ones that
+    /// [`errors_as_misses`](crate::Builder::errors_as_misses) hides: `Unavailable`, `Timeout`,
+    /// `Overloaded`, `Protocol`, `Server`, `Authentication` and `Tls`.
+    pub fn is_outage(self) -> bool {
         use ErrorKind::*;
         matches!(
             self,
@@ -194,4 +224,8 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}

@@ -42,3 +42,24 @@ impl<I: IntoIterator<Item: AsRef<str>>> From<I> for Layout {
         Layout::of(parse_servers(servers).map_err(Error::config))
     }
 }
+
+/// A list of servers: one string, any list of strings, or a [`Layout`]. It has no options.
+///
+/// `Form` is always inferred. It is there because Rust cannot otherwise tell a string from a list.
+#[diagnostic::on_unimplemented(note = "give one string, a list of strings or a `Layout`")]
+pub trait IntoLayout<Form> {
+    /// The list. If it is invalid, the call that uses it says so.
+    fn into_layout(self) -> Layout;
+}
+
+impl<T: AsRef<str>> IntoLayout<String> for T {
+    fn into_layout(self) -> Layout {
+        Layout::from([self])
+    }
+}
+
+impl<T: Into<Layout>> IntoLayout<Layout> for T {
+    fn into_layout(self) -> Layout {
+        self.into()
+    }
+}

@@ -19,11 +19,42 @@
 //! # Ok(()) }
 //! ```
 //!
-//! [`Client`] has the verbs, and [`Builder`] the options.
+//! [`Client`] has the verbs and [`Builder`] the options. [`Config`] reads them from one string, such
+//! as `memcache://cache1,cache2?timeout=250ms`. Make one client and clone it: there is no pool to size.
+//!
+//! # Promises
+//!
+//! With default options:
+//!
+//! - **No wrong value.** A client never returns another key's value, a torn value, or one that its
+//!   own write or delete has replaced, whether that write succeeded or failed.
+//! - **No endless wait.** A call to a server fails after one second without progress, and at once
+//!   if the server is known to be down. Other servers' keys are not affected.
+//! - **No write applied twice**, unless that is harmless, as for `set` and `delete`. An [`Error`]
+//!   says whether its command [may have been applied](Error::effect), and whether it is
+//!   [an outage](Error::is_outage). Its message holds no value and no credential.
+//! - **One load for a miss.** [`Client::fetch`] loads once for all processes, and a write or delete
+//!   during the load wins over it. While the server is down it still answers, from the loader.
+//! - **Hits survive a change of servers.** The processes of an [owned](Builder::shared) fleet
+//!   change together, and keys that move keep their values.
+//! - **Any future may be dropped.** A write that was already queued still runs.
+//! - **Stored formats are stable.** What one release stores, later ones read.
+//!
+//! # Limits
+//!
+//! - It is a cache: memcached may evict or lose any item. Nothing is replicated, and the keys of a
+//!   down server fail rather than move.
+//! - Other processes do not know of a client's failed write. They can read the old value until the
+//!   client has deleted it, or until it expires if that process ends first. Give values a TTL.
+//! - A proxy that holds a write for more than a second can deliver it after a newer one.
+//! - One load for all processes, and keeping hits, need memcached 1.6.13 or later, with no proxy
+//!   that lacks meta commands in between.
+//!
+//! # Features
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `serde` | `Json<T>` values |
+//! | `serde` | `Json<T>` values, and a [`Config`] from any format |
 //! | `compression` | LZ4 for large values |
 //! | `tls` | TLS, through rustls |
 //! | `metrics` | export through the `metrics` crate |
@@ -31,6 +62,7 @@
 
 mod builder;
 mod client;
+mod config;
 mod connection;
 pub mod discovery;
 #[cfg(feature = "drain")]
@@ -40,6 +72,7 @@ mod fleet;
 mod key;
 mod layout;
 mod net;
+mod ready;
 mod routing;
 mod server;
 #[cfg(test)]
@@ -57,10 +90,11 @@ pub use memshard_ring::{HashTag, Scheme};
 
 pub use builder::Builder;
 pub use client::Client;
+pub use config::{Config, IntoConfig};
 #[cfg(feature = "drain")]
 pub use drain::{Drain, DrainReport};
 pub use error::{BoxError, Effect, Error, ErrorKind, Result};
-pub use layout::Layout;
+pub use layout::{IntoLayout, Layout};
 #[cfg(feature = "tls")]
 pub use net::Tls;
 pub use snapshot::{Latency, ServerSnapshot, ServerState};

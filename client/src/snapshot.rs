@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crate::client::Client;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::routing::Environment;
 use crate::server::Server;
 
@@ -19,6 +19,8 @@ pub struct ServerSnapshot {
     pub address: String,
     /// Whether calls reach it.
     pub state: ServerState,
+    /// Why it, or one of its endpoints, is down. `None` while none is.
+    pub last_error: Option<Error>,
     /// Keys that were read and found.
     pub hits: u64,
     /// Keys that were read and not found.
@@ -40,12 +42,14 @@ pub struct ServerSnapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ServerState {
-    /// Nothing is known to be wrong.
+    /// It has answered, and nothing has gone wrong since.
     Up,
     /// Some of its endpoints are down.
     Degraded,
     /// Calls fail at once, until a probe succeeds.
     Down,
+    /// It has neither answered nor failed yet. Calls wait for it.
+    Connecting,
 }
 
 /// Percentiles, to two significant figures.
@@ -108,8 +112,10 @@ impl Client {
                 counter!("memshard_errors_total", "server" => server(), "kind" => kind.name())
                     .absolute(*count);
             }
-            gauge!("memshard_up", "server" => server())
-                .set(u8::from(snapshot.state != ServerState::Down));
+            gauge!("memshard_up", "server" => server()).set(u8::from(matches!(
+                snapshot.state,
+                ServerState::Up | ServerState::Degraded
+            )));
             gauge!("memshard_in_flight", "server" => server()).set(snapshot.in_flight as f64);
             gauge!("memshard_pending_deletes", "server" => server())
                 .set(snapshot.pending_deletes as f64);
@@ -128,6 +134,7 @@ impl ServerSnapshot {
             server: name.to_owned(),
             address: name.to_owned(),
             state: ServerState::Down,
+            last_error: Some(Error::unlisted(&name.into())),
             hits: 0,
             misses: 0,
             errors: BTreeMap::new(),
@@ -141,18 +148,17 @@ impl ServerSnapshot {
     fn of(name: &str, server: &Server) -> ServerSnapshot {
         let (statistics, queues) = (&server.state.statistics, server.queues());
         let latency = statistics.latency.lock().quantiles([0.5, 0.9, 0.99, 1.0]);
+        let refusals = Vec::from_iter(queues.iter().filter_map(|queue| queue.refusal()));
         ServerSnapshot {
             server: name.to_owned(),
             address: server.name.to_string(),
-            state: match queues
-                .iter()
-                .filter(|queue| queue.refusal().is_some())
-                .count()
-            {
+            state: match refusals.len() {
+                down if down == queues.len() => ServerState::Down,
+                _ if !server.state.has_answered() => ServerState::Connecting,
                 0 => ServerState::Up,
-                down if down < queues.len() => ServerState::Degraded,
-                _ => ServerState::Down,
+                _ => ServerState::Degraded,
             },
+            last_error: refusals.into_iter().next(),
             hits: statistics.hits.load(Ordering::Relaxed),
             misses: statistics.misses.load(Ordering::Relaxed),
             errors: statistics.errors.lock().clone(),

@@ -13,6 +13,9 @@ pub const DEFAULT_PORT: u16 = 11211;
 /// The largest weight of a server or an endpoint.
 pub const MAX_WEIGHT: u32 = 1_000_000;
 
+const CLUSTER_ADVICE: &str =
+    "this names a discovery source, not a server; give it alone, as a configuration string";
+
 /// Where a server listens.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Address {
@@ -55,6 +58,7 @@ impl fmt::Display for Address {
 
 /// One of the addresses through which a [`Server`](crate::Server) is reached.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Endpoint {
     /// Where to connect.
     pub address: Address,
@@ -128,8 +132,9 @@ fn refuse_discovery(text: &str) -> Result<(), String> {
         return Ok(());
     };
     let advice = match kind.to_ascii_lowercase().as_str() {
-        "dns" => "use",
-        "dnssrv" | "dnssrvnoa" => "SRV records are not read, so give the hosts' name and port to",
+        "dns" => "give it alone, as a configuration string, or use",
+        "cluster" => return Err(CLUSTER_ADVICE.into()),
+        "dnssrv" | "dnssrvnoa" => "SRV records are not read, so write dns+NAME:PORT alone, or use",
         _ => return Ok(()),
     };
     let arguments = match parse_tcp(target).map(|endpoint| endpoint.address) {

@@ -12,6 +12,7 @@ use crate::list::{for_each_line, is_separator};
 
 /// What a [`RouteTable`] takes from a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RouteBy {
     /// The first run of decimal digits in the key, or in its hash tag.
     Number,

@@ -36,7 +36,7 @@ const OPTION_WORDS: [&str; 18] = [
     "weight",
 ];
 const SWITCH_VALUES: [&str; 6] = ["true", "false", "yes", "no", "on", "off"];
-const OPTIONS_GO_ELSEWHERE: &str = "options are set on the client";
+const OPTIONS_GO_ELSEWHERE: &str = "options are set on the client, or follow the last server of a configuration string, as in \"a,b?timeout=250ms\"";
 
 /// One shard: something that owns keys.
 ///
@@ -284,7 +284,7 @@ fn query_error(target: &str, query: &str) -> Error {
     Error::in_server(
         target,
         format!(
-            "a list takes no options, and this has {}; {OPTIONS_GO_ELSEWHERE}, so write {}",
+            "a list takes no options, and this has {}; {OPTIONS_GO_ELSEWHERE}; in a list, write {}",
             quoted(&keys.join(", ")),
             without_options().unwrap_or_else(|| "HOST:PORT:WEIGHT".into())
         ),
@@ -307,7 +307,7 @@ pub(crate) fn refuse_credentials(entry: &str) -> Result<(), Error> {
     let in_query = before.split_once('?').is_some_and(|(_, q)| q.contains('='));
     let after = after.split('?').next().filter(|_| !in_query).unwrap_or("");
     Err(Error::new(format!(
-        "server {}: user:password@ is not accepted in a server list; credentials are set separately",
+        "server {}: user:password@ is not accepted in a server list; credentials are set on the client, or start a configuration string, as in memcache://USER:PASSWORD@a,b",
         quoted(&format!("...@{after}"))
     )))
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use memshard::discovery::ClusterConfig;
-use memshard::{Builder, Client, ErrorKind};
+use memshard::{Builder, Client, ErrorKind, Scheme};
 use memshard_stub::{Cluster, Fault, Stub, When};
 use memshard_tests::{
     Backend, ReservedPort, Trace, count_hits, eventually, keys, on_both, owner, patient, store_all,
@@ -92,6 +92,41 @@ async fn a_flapping_list_is_used_only_once_it_has_settled() {
         assert_eq!(server_ids(&cache), all);
     }
     until_servers(&cache, &all[..1]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_keeps_changing_its_order_is_adopted_once() {
+    let ports = [(); 3].map(|()| ReservedPort::ipv4());
+    let mut all = Vec::from_iter(ports.iter().map(ReservedPort::address));
+    let (list, source) = watch::channel(all[..1].to_vec());
+    let builder = Client::builder().scheme(Scheme::Modulo);
+    let cache = builder.discover(source).await.unwrap();
+    let mut seen = Vec::new();
+    for _ in 0..10 {
+        all.rotate_left(1);
+        list.send_replace(all.clone());
+        sleep(Duration::from_secs(2)).await;
+        seen.push(server_ids(&cache));
+    }
+    seen.dedup();
+    assert_eq!(Vec::from_iter(seen.iter().map(Vec::len)), [1, 3]);
+    // An order that holds still is meant.
+    all.reverse();
+    list.send_replace(all.clone());
+    until_servers(&cache, &all).await;
+}
+
+#[tokio::test]
+async fn a_version_that_starts_again_is_followed() {
+    let (endpoint, nodes) = (
+        Stub::start().await.unwrap(),
+        Cluster::start(2).await.unwrap(),
+    );
+    let all = nodes.addresses();
+    endpoint.set_cluster_config(9, &all[..1]);
+    let cache = eager().discover(polling(&endpoint)).await.unwrap();
+    endpoint.set_cluster_config(1, &all);
+    until_servers(&cache, &all).await;
 }
 
 #[tokio::test]

@@ -2,11 +2,13 @@
 
 mod authentication;
 mod common;
+mod configuration;
 mod discovery;
 // Other systems have only one IPv4 loopback address.
 #[cfg(target_os = "linux")]
 mod names;
 mod proxy;
+mod readiness;
 mod server_variants;
 mod sockets;
 mod tls;

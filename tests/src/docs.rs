@@ -11,6 +11,7 @@ pages! {
     readme: "../../README.md",
     architecture: "../../docs/architecture.md",
     cli: "../../docs/cli.md",
+    configuration: "../../docs/configuration.md",
     deployment: "../../docs/deployment.md",
     failures: "../../docs/failures.md",
     guide: "../../docs/guide.md",

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Outcome;
-use crate::args::FleetArgs;
+use crate::args::{FleetArgs, place};
 use crate::output;
 
 const EXAMPLES: &str = "\
@@ -21,8 +21,8 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub fn run(self) -> Result<Outcome> {
-        let fingerprint = self.fleet.placement()?.fingerprint();
+    pub async fn run(self) -> Result<Outcome> {
+        let fingerprint = place(&self.fleet.config()?).await?.fingerprint();
         writeln!(output::stdout(), "{fingerprint}")?;
         Ok(Outcome::Success)
     }

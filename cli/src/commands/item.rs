@@ -5,14 +5,14 @@ use std::io::{self, IsTerminal, Read, Write};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use memshard::{Bytes, Client, Raw, Ttl};
+use memshard::{Bytes, Client, Config, Layout, Raw, Ttl};
 use memshard_ring::{Placement, Server};
 
 use super::Outcome;
-use crate::args::{FleetArgs, parse_duration, parse_size};
-use crate::connection::{ConnectionArgs, KeyPrefixArgs, closing, connect};
+use crate::args::{FleetArgs, parse_duration, parse_size, place};
+use crate::connection::{ConnectionArgs, KeyPrefixArgs, builder, closing, connect};
 use crate::output::escape;
-use crate::roster::RosterArgs;
+use crate::roster::{self, RosterArgs};
 
 /// An owned fleet keeps its stamps in the upper 16 bits.
 const MAX_OWNED_FLAGS: u32 = 0xFFFF;
@@ -57,12 +57,25 @@ struct Target {
 }
 
 impl Target {
+    async fn fleet(&self) -> Result<(Config, Placement)> {
+        let config = self
+            .connection
+            .apply(self.roster.apply(self.fleet.config()?))?;
+        let list = place(&config).await?;
+        Ok((config, list))
+    }
+
     async fn call<T>(
         &self,
-        list: &Placement,
+        (config, list): &(Config, Placement),
         verb: impl AsyncFnOnce(&Client, &[u8]) -> Result<T>,
     ) -> Result<T> {
-        let builder = self.roster.apply(self.connection.builder()?, &[list]);
+        let mut builder = roster::join(builder(config)?, config, &[list]);
+        if let Some(previous) = &config.previous {
+            let scheme = config.previous_scheme.as_ref().unwrap_or(list.scheme());
+            let servers = Layout::from(previous.iter().map(Server::to_string));
+            builder = builder.previous(servers.scheme(scheme.clone()));
+        }
         let client = connect(builder.passive(true), list).await?;
         let client = self.key_prefix.apply(&client)?;
         let result = closing(&client, verb(&client, self.key.as_encoded_bytes())).await;
@@ -106,8 +119,8 @@ pub struct Get {
 
 impl Get {
     pub async fn run(self) -> Result<Outcome> {
-        let list = self.target.fleet.placement()?;
-        let read = self.target.call(&list, async |client, key| {
+        let fleet = self.target.fleet().await?;
+        let read = self.target.call(&fleet, async |client, key| {
             Ok(client.get::<Bytes>(key).await?)
         });
         let Some(value) = read.await? else {
@@ -150,14 +163,15 @@ pub struct Set {
 
 impl Set {
     pub async fn run(self) -> Result<Outcome> {
-        let list = self.target.fleet.placement()?;
+        let fleet = self.target.fleet().await?;
+        let (config, list) = &fleet;
         ensure!(
-            self.flags <= MAX_OWNED_FLAGS || self.target.roster.is_shared(&[&list]),
+            self.flags <= MAX_OWNED_FLAGS || roster::is_shared(config, &[list]),
             "--flags above {MAX_OWNED_FLAGS} needs --shared: an owned fleet uses the upper 16 \
              bits to tell when a value was stored"
         );
         // The value is read last, so that a wrong option fails before any wait for input.
-        let store = self.target.call(&list, async |client, key| {
+        let store = self.target.call(&fleet, async |client, key| {
             let raw = Raw {
                 bytes: self.value()?.into(),
                 flags: self.flags,
@@ -204,10 +218,10 @@ pub struct Delete {
 
 impl Delete {
     pub async fn run(self) -> Result<Outcome> {
-        let list = self.target.fleet.placement()?;
+        let fleet = self.target.fleet().await?;
         let delete = self
             .target
-            .call(&list, async |client, key| Ok(client.delete(key).await?));
+            .call(&fleet, async |client, key| Ok(client.delete(key).await?));
         Ok(if delete.await? {
             Outcome::Success
         } else {

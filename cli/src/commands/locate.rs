@@ -5,7 +5,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{Outcome, addresses};
-use crate::args::FleetArgs;
+use crate::args::{FleetArgs, place};
 use crate::keys::{KeyReader, about_key, check_key};
 use crate::output::escape;
 
@@ -29,8 +29,8 @@ pub struct Locate {
 }
 
 impl Locate {
-    pub fn run(self) -> Result<Outcome> {
-        let placement = self.fleet.placement()?;
+    pub async fn run(self) -> Result<Outcome> {
+        let placement = place(&self.fleet.config()?).await?;
         let line_end = |server| format!("\t{}\n", addresses(server));
         let line_ends: Vec<_> = placement.servers().iter().map(line_end).collect();
 

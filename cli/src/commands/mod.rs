@@ -51,9 +51,9 @@ impl Command {
             Command::Rebalance(command) => block_on(command.run()),
             Command::Bench(command) => block_on(command.run()),
             Command::Stub(command) => block_on(command.run()),
-            Command::Locate(command) => command.run(),
-            Command::Plan(command) => command.run(),
-            Command::Fingerprint(command) => command.run(),
+            Command::Locate(command) => block_on(command.run()),
+            Command::Plan(command) => block_on(command.run()),
+            Command::Fingerprint(command) => block_on(command.run()),
             Command::Completions(command) => command.run(),
         }
     }

@@ -10,8 +10,10 @@ use memshard_ring::{Address, Server};
 use serde::Serialize;
 
 use super::Outcome;
-use crate::args::FleetArgs;
-use crate::connection::{ConnectionArgs, SERVERS_AT_ONCE, closing, connect_directly, ping};
+use crate::args::{FleetArgs, place};
+use crate::connection::{
+    ConnectionArgs, SERVERS_AT_ONCE, builder, closing, connect_directly, ping,
+};
 use crate::output::Align::{Left, Right};
 use crate::output::{self, BAD, Cell, GOOD, HEADING, Table, escape, percent};
 
@@ -66,7 +68,8 @@ struct Row<'a> {
 
 impl Status {
     pub async fn run(self) -> Result<Outcome> {
-        let (placement, builder) = (self.fleet.placement()?, self.connection.builder()?);
+        let config = self.connection.apply(self.fleet.config()?)?;
+        let (placement, builder) = (place(&config).await?, builder(&config)?);
         let shares = placement.shares();
         let mut visits = Vec::new();
         for (index, server) in placement.servers().iter().enumerate() {

@@ -1,6 +1,7 @@
 //! Runs the `memshard` binary as a user would.
 
 mod bench;
+mod configuration;
 mod connection;
 mod hit_rate;
 mod item;

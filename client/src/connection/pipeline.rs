@@ -112,7 +112,7 @@ impl Pipeline {
     }
 
     fn poll(&mut self, backlog: &mut Backlog, cx: &mut Context<'_>) -> Result<Poll<Event>, End> {
-        let lost = |error: io::Error| End::Closed(io_error("the connection was lost", &error));
+        let lost = |error: io::Error| End::Closed(io_error("the connection was lost", error));
         loop {
             let mut busy = false;
             if let Poll::Ready(count) = self.socket.poll_read(cx) {

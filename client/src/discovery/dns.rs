@@ -10,7 +10,7 @@ use crate::error::BoxError;
 ///
 /// A server is known by its address, so a pod that comes back with another one is a new server.
 /// If the name has both IPv4 and IPv6 addresses, only the IPv4 ones are used, since both
-/// usually loader to the same servers.
+/// usually lead to the same servers.
 #[derive(Clone, Debug)]
 pub struct Dns {
     host: String,

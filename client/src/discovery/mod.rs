@@ -1,8 +1,8 @@
 //! Following a fleet whose servers change by themselves, with [`Builder::discover`].
 //!
-//! A new list is used once it has stayed the same for [`Builder::damping`], or at once if the
-//! fleet has already put it in force. If a source fails, or its list is empty or invalid, the last
-//! good list stays.
+//! A new list is used once it has had the same servers, in any order, for [`Builder::damping`], or
+//! at once if the fleet has already put it in force. If a source fails, or its list is empty or
+//! invalid, the last good list stays.
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -19,8 +19,9 @@
 
 mod cluster_config;
 mod dns;
+mod source;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -31,6 +32,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use cluster_config::ClusterConfig;
 pub use dns::Dns;
+pub use source::Source;
 
 use crate::error::BoxError;
 use crate::fleet::Fleet;
@@ -114,19 +116,24 @@ async fn keep_following(
                 applied.clone()
             }
         };
-        candidate.take_if(|(waiting, _)| *waiting != list);
+        // Some schemes depend on the order, so a change of nothing else must itself hold still.
+        let is_reordering = has_same_servers(&list, &applied);
+        candidate.take_if(|(waiting, _)| match is_reordering {
+            true => *waiting != list,
+            false => !has_same_servers(waiting, &list),
+        });
         if list == applied {
             continue;
         }
         let Some(router) = router.upgrade() else {
             return;
         };
-        let is_in_force = is_list_of(&list, &router.view().placement);
-        candidate.get_or_insert_with(|| (list, Instant::now() + damping));
-        let Some((list, _)) = candidate.take_if(|(_, due)| is_in_force || *due <= Instant::now())
-        else {
+        let is_in_force = !is_reordering && is_list_of(&list, &router.view().placement);
+        candidate.get_or_insert_with(|| (list.clone(), Instant::now() + damping));
+        let has_stood = candidate.take_if(|(_, due)| is_in_force || *due <= Instant::now());
+        if has_stood.is_none() {
             continue;
-        };
+        }
         match router.fleet.set_list(|_| Layout::from(&list)).await {
             Ok(()) => applied = list,
             Err(error) => {
@@ -134,6 +141,11 @@ async fn keep_following(
             }
         }
     }
+}
+
+fn has_same_servers(a: &[String], b: &[String]) -> bool {
+    let servers = |list| Layout::from(list).servers.ok().map(HashSet::<_>::from_iter);
+    a == b || servers(a).is_some_and(|of_a| Some(of_a) == servers(b))
 }
 
 fn is_list_of(list: &[String], placement: &Placement) -> bool {

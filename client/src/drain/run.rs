@@ -333,6 +333,7 @@ fn spool_error(error: io::Error) -> Error {
     Error::config(format_args!(
         "cannot keep the keys in a temporary file: {error}"
     ))
+    .caused_by(error)
 }
 
 fn changed_meanwhile() -> Error {

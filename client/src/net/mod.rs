@@ -96,16 +96,14 @@ impl Network {
         if let Ok(literal) = host.parse() {
             return Ok(vec![literal]);
         }
-        let why = match timeout(limit, (self.resolver)(host.to_owned())).await {
+        let error = match timeout(limit, (self.resolver)(host.to_owned())).await {
             Ok(Ok(found)) if !found.is_empty() => return Ok(found),
-            Ok(Ok(_)) => "it has no address".to_owned(),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "the resolver timed out".to_owned(),
+            Ok(Ok(_)) => io::Error::new(io::ErrorKind::NotFound, "it has no address"),
+            Ok(Err(error)) => error,
+            Err(_) => io::Error::new(io::ErrorKind::TimedOut, "the resolver timed out"),
         };
-        Err(Error::new(
-            ErrorKind::Unavailable,
-            format!("cannot resolve {host}: {why}"),
-        ))
+        let why = format!("cannot resolve {host}: {error}");
+        Err(Error::new(ErrorKind::Unavailable, why).caused_by(error))
     }
 
     /// Connects to `address`, starting from a name's address number `first`. `known` keeps the
@@ -141,7 +139,7 @@ impl Network {
         let stream = self
             .connect_any(known, first, port)
             .await
-            .map_err(|error| io_error("cannot connect", &error))?;
+            .map_err(|error| io_error("cannot connect", error))?;
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.tls {
             let secured = self.within_timeout("the TLS handshake failed", tls.secure(host, stream));
@@ -212,20 +210,21 @@ async fn within<T>(
     let result = timeout(limit, work)
         .await
         .unwrap_or_else(|elapsed| Err(elapsed.into()));
-    result.map_err(|error| io_error(what, &error))
+    result.map_err(|error| io_error(what, error))
 }
 
-pub(crate) fn io_error(what: &str, error: &io::Error) -> Error {
+pub(crate) fn io_error(what: &str, error: io::Error) -> Error {
     #[cfg(feature = "tls")]
-    if let Some(error) = tls::explain(error) {
+    if let Some(error) = tls::explain(&error) {
         return error;
     }
-    match error.kind() {
+    let explained = match error.kind() {
         io::ErrorKind::TimedOut => Error::new(ErrorKind::Timeout, format!("{what}: timed out")),
         io::ErrorKind::UnexpectedEof => Error::new(
             ErrorKind::Unavailable,
             format!("{what}: closed by the server"),
         ),
         _ => Error::new(ErrorKind::Unavailable, format!("{what}: {error}")),
-    }
+    };
+    explained.caused_by(error)
 }

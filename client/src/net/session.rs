@@ -100,7 +100,9 @@ impl Session {
                 let why = format!(
                     "the server closed the connection on `{command}`, as a proxy that lacks it does"
                 );
-                Error::new(ErrorKind::Unsupported, why).with_effect(Effect::Unknown)
+                error
+                    .reworded(ErrorKind::Unsupported, why)
+                    .with_effect(Effect::Unknown)
             }
             _ => error.with_effect(Effect::Unknown),
         }

@@ -81,6 +81,7 @@ impl Tls {
                     .with_client_auth_cert(certificates("the client certificate", chain)?, key)
                     .map_err(|error| {
                         Error::config(format_args!("TLS: the client certificate: {error}"))
+                            .caused_by(error)
                     })?
             }
         };
@@ -160,5 +161,5 @@ pub(super) fn explain(error: &io::Error) -> Option<Error> {
         }
         _ => "",
     };
-    Some(Error::new(ErrorKind::Tls, format!("TLS: {error}{hint}")))
+    Some(Error::new(ErrorKind::Tls, format!("TLS: {error}{hint}")).caused_by(error.clone()))
 }

@@ -158,10 +158,7 @@ impl<'a, E: Environment> Call<'a, E> {
         view: &'v View<E::Server>,
         slot: Slot,
     ) -> Result<&'v E::Server> {
-        view.servers[slot].as_ref().ok_or_else(|| {
-            let why = "the fleet uses this server, and it is not in this client's list";
-            Error::new(ErrorKind::Unavailable, why).on(&view.ids[slot])
-        })
+        (view.servers[slot].as_ref()).ok_or_else(|| Error::unlisted(&view.ids[slot]))
     }
 
     /// Sends `command` to the key's owner.

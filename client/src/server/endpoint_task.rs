@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use super::fence::Fence;
 use super::state::State;
 use crate::connection::{Backlog, End, Event, Pipeline, Queue};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::net::{Boot, Dialer, Opened};
 
 /// Connections in a row that may end without answering a call before the endpoint is down.
@@ -217,10 +217,10 @@ impl Health {
     fn mark_down(&mut self, cause: &Error) {
         let refusal = match cause.kind() {
             ErrorKind::Authentication | ErrorKind::Tls => cause.clone(),
-            _ => Error::new(
-                ErrorKind::Unavailable,
-                format!("the server is down: {}", cause.message()),
-            ),
+            _ => {
+                let why = format!("the server is down: {}", cause.message());
+                (cause.reworded(ErrorKind::Unavailable, why)).with_effect(Effect::NotSent)
+            }
         };
         self.queue.refuse(Some(refusal.on(&self.queue.peer.name)));
         if self.down_since.is_none() {

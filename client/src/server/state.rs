@@ -28,6 +28,7 @@ pub(crate) struct State {
     pub(super) several_endpoints: bool,
     /// It has answered, and has no meta commands or no CAS.
     lacks_leases: AtomicBool,
+    has_answered: AtomicBool,
     pub pending_deletes: Arc<PendingDeletes>,
     pub statistics: Statistics,
     /// Cloned for each abandoned connection whose writes may still run.
@@ -46,6 +47,7 @@ impl State {
             boot: AtomicU64::new(0),
             several_endpoints,
             lacks_leases: AtomicBool::new(false),
+            has_answered: AtomicBool::new(false),
             pending_deletes: Arc::default(),
             statistics: Statistics::default(),
             fences: Arc::default(),
@@ -64,6 +66,10 @@ impl State {
         self.lacks_leases.load(Ordering::Acquire)
     }
 
+    pub fn has_answered(&self) -> bool {
+        self.has_answered.load(Ordering::Acquire)
+    }
+
     pub(super) fn restarted(&self, boot: u64) {
         self.boot.store(boot, Ordering::Release);
         self.last_counter.store(0, Ordering::Release);
@@ -71,6 +77,7 @@ impl State {
 
     pub(super) fn connected(&self, dialect: Dialect, is_back: bool) {
         self.lacks_leases.store(!dialect.leases, Ordering::Release);
+        self.has_answered.store(true, Ordering::Release);
         if is_back {
             (self.on_reconnect)();
         }

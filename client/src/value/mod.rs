@@ -79,12 +79,14 @@ pub(crate) fn encode_error(cause: BoxError) -> Error {
         ErrorKind::Encode,
         format!("the value cannot be encoded: {cause}"),
     )
+    .caused_by(cause)
 }
 
 #[inline]
 pub(crate) fn decode<T: Decode>(raw: Raw) -> Result<T> {
-    T::decode(raw)
-        .map_err(|cause| decode_error(format_args!("as {}: {cause}", std::any::type_name::<T>())))
+    T::decode(raw).map_err(|cause| {
+        decode_error(format_args!("as {}: {cause}", std::any::type_name::<T>())).caused_by(cause)
+    })
 }
 
 #[cold]

@@ -91,9 +91,13 @@ impl Bench {
             "--keys times --value-size is limited to 512MiB"
         );
         let mut testbed = Testbed::default();
-        testbed.add(&self.servers).await.context("--servers")?;
-        let placement = testbed.placement(&self.placement.scheme)?;
-        let placement = placement.with_hash_tag(self.placement.hash_tag);
+        testbed
+            .add(&self.servers, &self.connection)
+            .await
+            .context("--servers")?;
+        let config = self.placement.apply(testbed.config());
+        let placement = testbed.placement(&config.scheme.unwrap_or_default())?;
+        let placement = placement.with_hash_tag(config.hash_tag);
         // Shared, so that it neither starts a roster nor takes part in an application's.
         let builder = testbed.builder(&self.connection).await?.shared(true);
         let client = connect(builder, &placement).await?;

@@ -77,12 +77,19 @@ impl HitRate {
     pub async fn run(self) -> Result<Outcome> {
         allow_open_files(OPEN_FILES);
         let mut testbed = Testbed::default();
-        testbed.add(&self.servers).await.context("--servers")?;
+        testbed
+            .add(&self.servers, &self.connection)
+            .await
+            .context("--servers")?;
         let servers = testbed.servers().len();
-        testbed.add(&self.add).await.context("--add")?;
+        testbed
+            .add(&self.add, &self.connection)
+            .await
+            .context("--add")?;
         let builder = testbed.builder(&self.connection).await?;
+        let cases = self.cases(testbed.config().scheme);
         let experiment = Experiment::new(testbed, builder, servers, self.keys);
-        let results = experiment.run(&self.cases()).await?;
+        let results = experiment.run(&cases).await?;
 
         let testbed = &experiment.testbed;
         let report = Report {
@@ -101,8 +108,8 @@ impl HitRate {
     }
 
     /// Each scheme with a plain client. Then the last of them with handover, and in both deploys.
-    fn cases(&self) -> Vec<Case> {
-        let schemes = match &self.scheme {
+    fn cases(&self, configured: Option<Scheme>) -> Vec<Case> {
+        let schemes = match &self.scheme.clone().or(configured.map(Choice::One)) {
             None => vec![Scheme::Modulo, Scheme::IpRing, Scheme::Ring],
             Some(Choice::All) => Scheme::BUILT_IN.iter().rev().cloned().collect(),
             Some(Choice::One(scheme)) => vec![scheme.clone()],

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use memshard::Config;
+use memshard::discovery::Source;
 use memshard_ring::{HashTag, Placement, Plan, Scheme, Tally};
 
 use self::report::Report;
 use super::Outcome;
-use crate::args::{PlacementArgs, parse_scheme, read_servers};
+use crate::args::{PlacementArgs, parse_scheme, place, read_config};
 use crate::keys::{KeyReader, about_key};
 use crate::output::{self, percent};
 
@@ -22,7 +24,8 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct PlanChange {
-    /// The servers now, as [NAME=]HOST[:PORT][:WEIGHT] with commas between them, or @FILE
+    /// The servers now, as [NAME=]HOST[:PORT][:WEIGHT] with commas between them, a configuration
+    /// string, or @FILE
     #[arg(long, value_name = "LIST", required = true)]
     #[arg(env = "MEMSHARD_SERVERS", hide_env_values = true)]
     from: Vec<String>,
@@ -57,8 +60,8 @@ pub struct PlanChange {
 }
 
 impl PlanChange {
-    pub fn run(self) -> Result<Outcome> {
-        let (from, to) = self.placements()?;
+    pub async fn run(self) -> Result<Outcome> {
+        let (from, to) = self.placements().await?;
         let plan = match &self.keys {
             Some(path) => count_keys(&from, &to, path)?,
             None => Plan::estimate(&from, &to).context("--keys FILE is needed")?,
@@ -83,20 +86,17 @@ impl PlanChange {
         Ok(outcome)
     }
 
-    fn placements(&self) -> Result<(Placement, Placement)> {
-        let before = &self.placement;
-        let from = before.place_list(&self.from).context("--from")?;
+    async fn placements(&self) -> Result<(Placement, Placement)> {
+        let before = (self.placement).apply(read_config(&self.from).context("--from")?);
+        let from = place(&before).await.context("--from")?;
 
-        let after = PlacementArgs {
-            scheme: self.to_scheme.as_ref().unwrap_or(&before.scheme).clone(),
-            hash_tag: self.to_hash_tag.or(before.hash_tag),
+        let mut after = match self.to.as_slice() {
+            [] => Config::new(Source::List(from.servers().to_vec())),
+            lists => read_config(lists).context("--to")?,
         };
-        let servers = match self.to.as_slice() {
-            [] => Ok(from.servers().to_vec()),
-            lists => read_servers(lists),
-        };
-        let to = servers.and_then(|servers| after.place(servers));
-        Ok((from, to.context("--to")?))
+        after.scheme = self.to_scheme.clone().or(after.scheme).or(before.scheme);
+        after.hash_tag = self.to_hash_tag.or(after.hash_tag).or(before.hash_tag);
+        Ok((from, place(&after).await.context("--to")?))
     }
 }
 

@@ -5,19 +5,21 @@ use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
-use memshard::{Builder, Client, Drain, DrainReport};
+use memshard::{Builder, Client, Config, Drain, DrainReport};
 use memshard_ring::Scheme;
 
 use self::change::Change;
 use self::report::Report;
 use super::Outcome;
-use crate::args::{PlacementArgs, parse_duration, parse_scheme};
-use crate::connection::{ConnectionArgs, KeyPrefixArgs, check_reachable, closing, connect, layout};
+use crate::args::{PlacementArgs, parse_duration, parse_scheme, place, read_config};
+use crate::connection::{
+    ConnectionArgs, KeyPrefixArgs, builder, check_reachable, closing, connect, layout,
+};
 use crate::keys::check_key;
 use crate::output::{self, Progress, count};
-use crate::roster::RosterArgs;
+use crate::roster::{self, RosterArgs};
 use crate::runtime::Interrupt;
 
 const EXAMPLES: &str = "\
@@ -103,11 +105,15 @@ pub struct Rebalance {
 
 impl Rebalance {
     pub async fn run(self) -> Result<Outcome> {
-        let (change, drain) = (self.change()?, self.drain()?);
-        let (lists, plain) = ([&change.from, &change.to], self.connection.builder()?);
-        let shared = self.roster.is_shared(&lists);
-        let mut builder = self.roster.apply(plain.clone(), &lists);
-        match self.window {
+        let ([before, config], drain) = (self.configs()?, self.drain()?);
+        let change = Change {
+            from: place(&before).await.context("--from")?,
+            to: place(&config).await.context("--to")?,
+        };
+        let (lists, plain) = ([&change.from, &change.to], builder(&config)?);
+        let shared = roster::is_shared(&config, &lists);
+        let mut builder = roster::join(plain.clone(), &config, &lists);
+        match self.window.or(config.handover) {
             Some(_) if shared => output::print_warning(WINDOW_IGNORED),
             Some(window) => builder = builder.handover(window),
             None => {}
@@ -167,12 +173,30 @@ impl Rebalance {
         Ok(Outcome::Success)
     }
 
-    fn change(&self) -> Result<Change> {
-        let mut after = self.placement.clone();
-        after.scheme = self.to_scheme.clone().unwrap_or(after.scheme);
-        let from = self.placement.place_list(&self.from).context("--from")?;
-        let to = after.place_list(&self.to).context("--to")?;
-        Ok(Change { from, to })
+    /// `--from` and `--to`. A wrong guess would delete live keys, so neither lends the other an option.
+    fn configs(&self) -> Result<[Config; 2]> {
+        let read = |values| {
+            let config = self.placement.apply(read_config(values)?);
+            self.connection.apply(self.roster.apply(config))
+        };
+        let from = read(&self.from).context("--from")?;
+        let mut to = read(&self.to).context("--to")?;
+        ensure!(
+            self.to_scheme.is_some() || from.scheme.is_some() == to.scheme.is_some(),
+            "only one of --from and --to names its scheme; name it in both"
+        );
+        to.scheme = self.to_scheme.clone().or(to.scheme);
+        for (option, agrees) in [
+            ("hash_tag", from.hash_tag == to.hash_tag),
+            ("fleet", from.fleet == to.fleet),
+            ("shared or handover", from.shared == to.shared),
+        ] {
+            ensure!(
+                agrees,
+                "--from and --to differ in {option}; give both the same"
+            );
+        }
+        Ok([from, to])
     }
 
     fn drain(&self) -> Result<Drain> {
