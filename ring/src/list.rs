@@ -6,9 +6,9 @@ use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 
 use self::split::{Place, Run, Splitter};
-use crate::address::{decimal, is_path};
+use crate::address::{decimal, is_path, strip_family};
 use crate::error::{ONLY_SERVERS, quoted};
-use crate::server::{is_bare_word, option_error, refuse_credentials};
+use crate::server::{credentials_error, is_bare_word, option_error, refuse_credentials};
 use crate::{Address, Error, Server};
 
 /// The most servers in one list.
@@ -50,8 +50,9 @@ pub fn parse_servers<I: IntoIterator<Item: AsRef<str>>>(entries: I) -> Result<Ve
             });
             // The end of a password may have passed for a socket path.
             read.or_else(|error| refuse_credentials_in(line, char::is_whitespace).and(Err(error)))
-        })?;
-        splitter.finish()?;
+        })
+        .and_then(|()| splitter.finish())
+        .map_err(|error| login_in(text.as_ref()).unwrap_or(error))?;
     }
     seen.finish()?;
     Ok(servers)
@@ -103,6 +104,29 @@ fn refuse_credentials_in(line: &str, separator: fn(char) -> bool) -> Result<(), 
         .rsplit(separator)
         .find_map(|piece| refuse_credentials(piece.trim_matches(['[', '(', '"', '\''])).err());
     refusal.map_or(Ok(()), Err)
+}
+
+/// The error for text that was refused and looks like `user:password@host` anywhere. A password's
+/// punctuation can make any piece of it pass for a path or a comment, and the rest be quoted.
+fn login_in(text: &str) -> Option<Error> {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    (1..).zip(lines).find_map(|(number, line)| {
+        let words = line.split_whitespace();
+        let mut words = words.take_while(|word| !word.starts_with('#'));
+        let error = words.find_map(|word| {
+            let (before, after) = word.rsplit_once('@')?;
+            let target = ["unix://", "memcache://", "memcached://"]
+                .iter()
+                .find_map(|protocol| before.strip_prefix(protocol))
+                .unwrap_or(before);
+            (target.contains(':') && !is_path(strip_family(target)))
+                .then(|| credentials_error(before, after))
+        })?;
+        Some(match text.contains(['\n', '\r']) {
+            true => error.on_line(number),
+            false => error,
+        })
+    })
 }
 
 /// Reads words that only white space separates, unless one of them may not be a server.

@@ -303,13 +303,18 @@ pub(crate) fn refuse_credentials(entry: &str) -> Result<(), Error> {
     if entry[..=before.len()].split(['(', '|']).all(in_socket_path) {
         return Ok(());
     }
+    Err(credentials_error(before, after))
+}
+
+/// For the text on either side of an entry's last `@`.
+pub(crate) fn credentials_error(before: &str, after: &str) -> Error {
     // An option's value may be a password too, and the @ may be inside one.
     let in_query = before.split_once('?').is_some_and(|(_, q)| q.contains('='));
     let after = after.split('?').next().filter(|_| !in_query).unwrap_or("");
-    Err(Error::new(format!(
-        "server {}: user:password@ is not accepted in a server list; credentials are set on the client, or start a configuration string, as in memcache://USER:PASSWORD@a,b",
+    Error::new(format!(
+        "server {}: user:password@ is not accepted in a server list; credentials are set separately, or start a configuration string, as in memcache://USER:PASSWORD@a,b",
         quoted(&format!("...@{after}"))
-    )))
+    ))
 }
 
 impl FromStr for Server {

@@ -155,6 +155,19 @@ async fn values(servers: &Servers, scale: usize) {
 
 async fn patterns(servers: &Servers) {
     let cache = client(Client::builder(), servers, "pattern:").await;
+    row("get, a miss".into(), &cache, |cache, key| async move {
+        cache.get::<Bytes>(key).await.map(|_| 1).unwrap()
+    })
+    .await;
+    row(
+        "ready, for each server".into(),
+        &cache,
+        |cache, _| async move {
+            cache.ready().await.unwrap();
+            cache.placement().servers().len()
+        },
+    )
+    .await;
     let load = |keys: Vec<String>| async {
         Ok::<_, String>(
             keys.into_iter()
