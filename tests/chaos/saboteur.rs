@@ -84,12 +84,16 @@ async fn upset(stub: &Stub, rng: &mut Rng, time: Duration, mode: Mode) {
         "VALUE stranger 0 {}\r\n{stranger}\r\nEND\r\n",
         stranger.len()
     );
+    // To a client that has not met it yet, a server that twice answers a read and then hangs up is
+    // a proxy, and less is promised behind one.
+    let most = if mode == Mode::Fixed { 2 } else { 1 };
+    let few = When::any().times(rng.usize(1..=most));
     let some = When::any().times(rng.usize(1..4));
     let a_write = When::commands(["set", "ms", "md", "delete"]).times(1);
     let faults = [
         (some.clone(), Fault::Close),
         (some.clone(), Fault::CloseAfterRunning),
-        (some.clone(), Fault::TruncateReply(rng.usize(..60))),
+        (few, Fault::TruncateReply(rng.usize(..60))),
         (some.clone(), Fault::CorruptReply),
         (some, Fault::HoldReply),
         (a_write, Fault::Hold),
@@ -103,9 +107,6 @@ async fn upset(stub: &Stub, rng: &mut Rng, time: Duration, mode: Mode) {
             triggers.push(stub.inject(When::command("get").times(3), fault));
         }
         4 => {
-            // To a client that has not met it yet, a server that does this twice is a proxy, and
-            // less is promised behind one.
-            let most = if mode == Mode::Fixed { 2 } else { 1 };
             let handshake = When::commands(["mn", "stats"]).times(rng.usize(1..=most));
             triggers.push(stub.inject(handshake, Fault::Close));
             stub.cut();
