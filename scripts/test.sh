@@ -33,6 +33,8 @@ if [ ${#apt_packages[@]} -gt 0 ]; then
     fi
 fi
 
+# Most tests wait for servers, not for a core.
+export RUST_TEST_THREADS="${RUST_TEST_THREADS:-12}"
 cargo test --locked --all-features --no-fail-fast -- --include-ignored "$@"
 if [ $# = 0 ]; then
     # Built by the tests above.

@@ -92,6 +92,9 @@ async fn a_flapping_list_is_used_only_once_it_has_settled() {
         assert_eq!(server_ids(&cache), all);
     }
     until_servers(&cache, &all[..1]).await;
+    list.send_replace(vec![format!("{}:5", all[0])]);
+    sleep(Duration::from_secs(4)).await;
+    assert_eq!(cache.placement().servers()[0].weight(), 1);
 }
 
 #[tokio::test]

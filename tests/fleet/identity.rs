@@ -1,6 +1,7 @@
 //! Which servers a process dials, and when two addresses are one server.
 
-use memshard_tests::{Backend, Relay, connect, keys};
+use memshard::{ErrorKind, Ttl};
+use memshard_tests::{Backend, Fleet, Relay, connect, keys, patient};
 
 use crate::common::*;
 use crate::support::*;
@@ -67,4 +68,63 @@ async fn a_name_that_is_given_another_machine_misses_once() {
     }
     put_all(&clients[0], &lost, 2).await;
     stay(10, &clients, &new, &lost, 2).await;
+}
+
+/// Two servers, and the same with another machine for `s1`.
+async fn replacement() -> (Fleet, Vec<String>, Vec<String>) {
+    let fleet = stubs(3).await;
+    let old = named(&fleet, 0..2);
+    let new = vec![old[0].clone(), format!("s1={}", fleet[2].address())];
+    (fleet, old, new)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_process_stops_using_a_machine_that_another_has_replaced() {
+    for by_deploy in [false, true] {
+        let ((_fleet, old, new), keys) = (replacement().await, keys(60));
+        let [late, mut early] = clients(&old).await;
+        put_all(&late, &keys, 1).await;
+        let (moved, kept) = split(&late, "s1", &keys);
+        match by_deploy {
+            true => early = patient().previous(&old).connect(&new).await.unwrap(),
+            false => early.set_servers(&new).await.unwrap(),
+        }
+        pass(2).await;
+        let refused = late.set(&moved[0], 3u64, Ttl::NEVER).await.unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::Unavailable);
+        put_all(&early, &keys, 2).await;
+        assert_eq!(hits(&late, &kept, 2).await, kept.len());
+        for key in &moved {
+            assert_eq!(late.get::<u64>(key).await.ok().flatten(), None);
+        }
+        // Those that follow do not void the new machine's items again.
+        late.set_servers(&new).await.unwrap();
+        let restarted = patient().previous(&old).connect(&new).await.unwrap();
+        stay(10, &[late, early, restarted], &new, &keys, 2).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replaced_machine_comes_back_if_its_address_is_insisted_on() {
+    let ((_fleet, old, new), keys) = (replacement().await, keys(60));
+    let first = connect(&old).await;
+    put_all(&first, &keys, 1).await;
+    let (moved, kept) = split(&first, "s1", &keys);
+    first.set_servers(&new).await.unwrap();
+    put_all(&first, &keys, 2).await;
+    first.close().await;
+    let rolled_back = connect(&old).await;
+    pass(70).await;
+    assert_eq!(hits(&rolled_back, &keys, 2).await, kept.len());
+    put_all(&rolled_back, &moved, 2).await;
+    stay(5, &[rolled_back], &old, &keys, 2).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn preparing_for_another_machine_loses_nothing() {
+    let ((_fleet, old, new), keys) = (replacement().await, keys(60));
+    let client = connect(&old).await;
+    put_all(&client, &keys, 1).await;
+    client.prepare(&new).await.unwrap();
+    stay(10, &[client], &old, &keys, 1).await;
 }

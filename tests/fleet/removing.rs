@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use memshard::Client;
-use memshard_tests::{Backend, connect, keys};
-use tokio::time::Instant;
+use memshard::{Client, ErrorKind};
+use memshard_tests::{Backend, Relay, connect, keys};
+use tokio::time::{Instant, timeout};
 
 use crate::common::*;
 use crate::support::*;
@@ -108,4 +108,28 @@ async fn until_a_dead_dropped_server_is_out_reads_miss_and_writes_wait() {
     tokio::join!(first.set_servers(&new), calls).0.unwrap();
     until_in_force([&other], &new).await;
     assert_eq!(read(&other, &lost[0]).await, Some(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_write_is_remembered_for_a_dropped_server_that_comes_back() {
+    let (fleet, keys) = (stubs(2).await, keys(20));
+    let link = Relay::start(fleet[1].address()).await;
+    let both = [
+        named(&fleet, 0..1)[0].clone(),
+        format!("s1={}", link.address()),
+    ];
+    let [first, _other] = clients(&both).await;
+    put_all(&first, &keys, 1).await;
+    let (there, _) = split(&first, "s1", &keys);
+    link.cut();
+    while first.get::<u64>(&there[0]).await.unwrap_err().kind() != ErrorKind::Unavailable {}
+    // Its own list is to be back before the server can go out of use.
+    let moment = Duration::from_millis(50);
+    let _ = timeout(moment, first.set_servers(&both[..1])).await;
+    assert!(timeout(moment, first.delete(&there[0])).await.is_err());
+    first.set_servers(&both).await.unwrap();
+    link.heal();
+    pass(5).await;
+    assert_eq!(read(&first, &there[0]).await, None);
+    assert_eq!(read(&first, &there[1]).await, Some(1));
 }

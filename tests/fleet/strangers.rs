@@ -110,3 +110,21 @@ async fn fleet_names_keep_applications_apart() {
             .is_some()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_a_stranger_has_had_to_itself_comes_back_at_no_cost() {
+    let (fleet, keys) = (stubs(4).await, keys(200));
+    let (all, three) = (named(&fleet, 0..4), named(&fleet, 0..3));
+    let members = clients::<2>(&all).await;
+    change_together(&members, &three).await;
+    pass(700).await;
+    let stranger = connect(&all[3..]).await;
+    pass(40).await;
+    stranger.close().await;
+    put_all(&members[0], &keys, 1).await;
+    let newcomer = connect(&all).await;
+    assert_eq!(hits(&newcomer, &keys, 1).await, keys.len());
+    change_together(&members, &all).await;
+    let [first, second] = members;
+    stay(10, &[first, second, newcomer], &all, &keys, 1).await;
+}

@@ -20,11 +20,11 @@
 mod cluster_config;
 mod dns;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use memshard_ring::Placement;
+use memshard_ring::{Placement, Server};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -121,7 +121,7 @@ async fn keep_following(
         let Some(router) = router.upgrade() else {
             return;
         };
-        let is_in_force = is_list_of(&list, &router.view().placement);
+        let is_in_force = is_list_of(&list, &applied, &router.view().placement);
         candidate.get_or_insert_with(|| (list, Instant::now() + damping));
         let Some((list, _)) = candidate.take_if(|(_, due)| is_in_force || *due <= Instant::now())
         else {
@@ -136,12 +136,25 @@ async fn keep_following(
     }
 }
 
-fn is_list_of(list: &[String], placement: &Placement) -> bool {
-    let ids = |servers: &[memshard_ring::Server]| -> BTreeSet<String> {
-        servers
-            .iter()
-            .map(|server| server.id().to_owned())
-            .collect()
+/// Whether `list` is the one in force, and gives no name in `applied` another address.
+fn is_list_of(list: &[String], applied: &[String], in_force: &Placement) -> bool {
+    let (Ok(servers), Ok(applied)) = (Layout::from(list).servers, Layout::from(applied).servers)
+    else {
+        return false;
     };
-    (Layout::from(list).servers).is_ok_and(|servers| ids(&servers) == ids(placement.servers()))
+    let (servers, applied, in_force) =
+        (by_id(&servers), by_id(&applied), by_id(in_force.servers()));
+    servers.len() == in_force.len()
+        && servers.iter().all(|(id, server)| {
+            in_force
+                .get(id)
+                .is_some_and(|it| it.weight() == server.weight())
+                && applied
+                    .get(id)
+                    .is_none_or(|it| it.endpoints() == server.endpoints())
+        })
+}
+
+fn by_id(servers: &[Server]) -> HashMap<&str, &Server> {
+    servers.iter().map(|server| (server.id(), server)).collect()
 }

@@ -1,13 +1,15 @@
 //! The servers that this process has an address for, and the placements that it has built.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use memshard_ring::{Address, Placement, Scheme};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::roster::Roster;
+use super::orders::Lists;
+use super::roster::{Replacement, Roster};
 use super::server_list::{Id, ServerList};
 use crate::connection::Deadline;
 use crate::error::Result;
@@ -46,10 +48,11 @@ pub(super) struct Directory {
     schemes: Vec<Scheme>,
 }
 
-/// An id that has been given another address.
-pub(super) struct Readdressed {
-    pub id: Id,
-    pub is_another_machine: bool,
+/// What an id stood for before it was given another address.
+pub(super) struct Displaced {
+    id: Id,
+    address: u32,
+    server: Arc<Server>,
 }
 
 impl Directory {
@@ -75,22 +78,53 @@ impl Directory {
         self.placements.get(&digest)?.clone()
     }
 
-    /// Connects to the servers of `listed`, and returns the ids that it gives another address, each
-    /// with the server that it stood for. If this fails, nothing has changed.
-    pub fn add(&mut self, listed: &Listed) -> Result<Vec<(Id, Arc<Server>)>> {
-        let specs = listed.placement.servers();
+    /// The hash of each name's address.
+    pub fn addresses(&self) -> BTreeMap<Id, u32> {
+        let named = self.entries.iter().filter(|(_, it)| it.0.name().is_some());
+        named
+            .map(|(id, (spec, _))| (id.clone(), address_hash(spec)))
+            .collect()
+    }
+
+    /// Adds both lists. A name that they share stands for the machine in the wanted one.
+    pub fn add_lists(&mut self, lists: &Lists) -> Result<Vec<Displaced>> {
+        let wanted: BTreeSet<&str> = lists.wanted.list.ids().map(|id| &**id).collect();
+        let mut displaced = match &lists.next {
+            Some(next) => self.add_some(next, |id| !wanted.contains(id))?,
+            None => Vec::new(),
+        };
+        displaced.extend(self.add(&lists.wanted)?);
+        Ok(displaced)
+    }
+
+    /// Connects to the servers of `listed`. If this fails, nothing has changed.
+    pub fn add(&mut self, listed: &Listed) -> Result<Vec<Displaced>> {
+        self.add_some(listed, |_| true)
+    }
+
+    fn add_some(
+        &mut self,
+        listed: &Listed,
+        wants: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Displaced>> {
+        let specs = listed.placement.servers().iter();
+        let specs: Vec<_> = specs.filter(|spec| wants(spec.id())).collect();
         let servers: Vec<_> = specs
             .iter()
             .map(|spec| self.start(spec))
             .collect::<Result<_>>()?;
         let mut displaced = Vec::new();
-        for (spec, server) in specs.iter().zip(servers) {
+        for (spec, server) in specs.into_iter().zip(servers) {
             let id: Id = spec.id().into();
             let old = self
                 .entries
                 .insert(id.clone(), (spec.clone(), server.clone()));
             let old = old.filter(|(_, old)| !Arc::ptr_eq(old, &server));
-            displaced.extend(old.map(|(_, old)| (id, old)));
+            displaced.extend(old.map(|(spec, server)| Displaced {
+                id,
+                address: address_hash(&spec),
+                server,
+            }));
         }
         self.placements
             .insert(listed.list.digest, Some(listed.placement.clone()));
@@ -104,19 +138,16 @@ impl Directory {
         Ok(displaced)
     }
 
-    /// Finds out which of the ids that [`add`](Self::add) returned are still the same machines.
-    pub async fn compare(&self, displaced: Vec<(Id, Arc<Server>)>) -> Vec<Readdressed> {
-        let mut comparing = Vec::new();
-        for (id, old) in displaced {
-            comparing.extend(self.server(&id).map(|new| async move {
-                let is_another_machine = !is_one_machine(&old, new).await;
-                Readdressed {
-                    id,
-                    is_another_machine,
-                }
-            }));
-        }
-        futures_util::future::join_all(comparing).await
+    /// Finds out which of the ids that [`add`](Self::add) returned are other machines now.
+    pub async fn compare(&self, displaced: Vec<Displaced>) -> BTreeMap<Id, Replacement> {
+        let comparing = displaced.into_iter().map(|old| async move {
+            let (spec, new) = self.entries.get(&old.id)?;
+            let (from, to) = (old.address, address_hash(spec));
+            (from != to && !is_one_machine(&old.server, new).await)
+                .then_some((old.id, Replacement { from, to }))
+        });
+        let compared = futures_util::future::join_all(comparing).await;
+        compared.into_iter().flatten().collect()
     }
 
     fn start(&mut self, spec: &memshard_ring::Server) -> Result<Arc<Server>> {
@@ -180,6 +211,12 @@ impl Directory {
             .filter(|(_, placement)| placement.is_none());
         unplaceable.map(|(digest, _)| *digest).collect()
     }
+}
+
+fn address_hash(spec: &memshard_ring::Server) -> u32 {
+    let addresses = spec.endpoints().iter().map(|it| it.address.to_string());
+    let addresses = Vec::from_iter(BTreeSet::from_iter(addresses));
+    xxh3_64(addresses.join("\n").as_bytes()) as u32
 }
 
 /// Whether an item that is stored on `new` can be read on `old`.

@@ -39,6 +39,7 @@ pub(super) fn elect<'a>(
         let is_of_our_servers =
             config.knows_half(list) && list.members.len() * 2 >= config.list.members.len();
         (
+            config.knows_any(&roster.coming().list),
             // A process that found no roster has started a new one, which must not erase a history.
             roster.step > 0 && is_of_our_servers && previous.is_none(),
             candidate.votes,

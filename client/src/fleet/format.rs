@@ -1,7 +1,7 @@
 //! The roster as it is stored. This is a stored format, specified in docs/roster.md, and what is
 //! read here is input from outside.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt::Write;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use bytes::Bytes;
 use memshard_ring::{MAX_SERVERS, MAX_WEIGHT};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::roster::{Handover, History, MAX_LAYOUTS, NumberedLayout, Roster, Stage};
+use super::roster::{Handover, History, MAX_LAYOUTS, NumberedLayout, Replacement, Roster, Stage};
 use super::server_list::{Id, Member, ServerList};
 
 const MAGIC: &str = "memshard roster ";
@@ -112,7 +112,9 @@ impl<'r> Writer<'r> {
     fn history(&mut self, stage: &str, history: &'r History) {
         for layout in &history.layouts {
             let list = self.list(&layout.list);
-            let replaced = self.ids(&layout.replaced);
+            let replaced = (layout.replaced.iter())
+                .map(|(id, it)| format!("{}:{}:{}", self.server(id), it.from, it.to));
+            let replaced = joined(replaced);
             let (window, closed) = match &layout.handover {
                 Some(it) => (it.window.as_millis().to_string(), self.ids(&it.closed)),
                 None => (NONE.into(), NONE.into()),
@@ -147,11 +149,7 @@ impl<'r> Writer<'r> {
     }
 
     fn ids(&mut self, ids: &'r BTreeSet<Id>) -> String {
-        let positions: Vec<_> = ids.iter().map(|id| self.server(id).to_string()).collect();
-        match positions.is_empty() {
-            true => NONE.into(),
-            false => positions.join(","),
-        }
+        joined(ids.iter().map(|id| self.server(id).to_string()))
     }
 
     fn server(&mut self, id: &'r str) -> usize {
@@ -161,6 +159,14 @@ impl<'r> Writer<'r> {
             self.line(format_args!("server {id}"));
         }
         position
+    }
+}
+
+fn joined(entries: impl Iterator<Item = String>) -> String {
+    let entries = Vec::from_iter(entries);
+    match entries.is_empty() {
+        true => NONE.into(),
+        false => entries.join(","),
     }
 }
 
@@ -242,7 +248,7 @@ impl Reader {
         let layout = NumberedLayout {
             number: count(number)?,
             list: self.lists.get(list.parse::<usize>().ok()?)?.clone(),
-            replaced: self.ids(replaced)?,
+            replaced: self.replacements(replaced)?,
             handover: optional::<u32>(window)?.map(|millis| Handover {
                 window: Duration::from_millis(millis.into()),
                 closed,
@@ -269,6 +275,17 @@ impl Reader {
     fn ids(&self, text: &str) -> Option<BTreeSet<Id>> {
         let positions = text.split(',').filter(|_| text != NONE);
         positions.map(|position| self.server(position)).collect()
+    }
+
+    fn replacements(&self, text: &str) -> Option<BTreeMap<Id, Replacement>> {
+        let replacement = |text: &str| {
+            let (position, hashes) = text.split_once(':')?;
+            let (from, to) = hashes.split_once(':')?;
+            let (from, to) = (from.parse().ok()?, to.parse().ok()?);
+            Some((self.server(position)?, Replacement { from, to }))
+        };
+        let entries = text.split(',').filter(|_| text != NONE);
+        entries.map(replacement).collect()
     }
 
     fn server(&self, position: &str) -> Option<Id> {

@@ -94,9 +94,6 @@ impl Keeper {
         let mut configured: Option<(oneshot::Sender<_>, _)> = None;
         loop {
             let wake = self.advance().await;
-            if self.rules.is_shared {
-                return End::Shared(self.process.directory, self.process.lists);
-            }
             let progress = self.rules.progress();
             inbox
                 .progress
@@ -104,6 +101,9 @@ impl Keeper {
             published.news.notify_waiters();
             if let Some((caller, result)) = configured.take() {
                 let _ = caller.send(result);
+            }
+            if self.rules.is_shared {
+                return End::Shared(self.process.directory, self.process.lists);
             }
             tokio::select! {
                 biased;
@@ -126,13 +126,9 @@ impl Keeper {
 
     async fn configure(&mut self, lists: Lists) -> Result<()> {
         let directory = &mut self.process.directory;
-        let mut displaced = Vec::new();
-        for listed in lists.next.iter().chain([&lists.wanted]) {
-            displaced.extend(directory.add(listed)?);
-        }
-        for it in directory.compare(displaced).await {
-            self.rules.readdress(&it.id, it.is_another_machine);
-        }
+        let displaced = directory.add_lists(&lists)?;
+        let replaced = directory.compare(displaced).await;
+        self.rules.set_addresses(directory.addresses(), replaced);
         let next = lists.next.as_ref().map(|next| next.list.clone());
         self.rules.configure(lists.wanted.list.clone(), next);
         self.process.lists = lists;
@@ -213,7 +209,8 @@ impl Keeper {
             own_list: rules.own_list(),
             is_held_up: rules.is_held_up(),
             placement: &|digest| directory.placement(digest),
-            server: &|id| directory.server(id).filter(|_| rules.can_use(id)).cloned(),
+            server: &|id| directory.server(id).cloned(),
+            can_use: &|id| rules.can_use(id),
             cutoffs: None,
             epoch: self.epoch,
         });

@@ -1,7 +1,7 @@
 //! The task of a shared fleet. Other programs cannot be asked, so a new list is in force at once,
 //! and its history stays in this process, only to tell leftovers by.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::dating::Cutoffs;
 use super::directory::{Directory, Listed};
 use super::orders::{Inbox, Order};
 use super::published::{LiveView, Published};
-use super::roster::Roster;
+use super::roster::{Replacement, Roster};
 use super::rules::Progress;
 use super::server_list::{Id, name_some};
 use super::view::{Basis, View};
@@ -34,7 +34,12 @@ pub(super) struct Local {
 
 impl Local {
     /// The directory has the servers of both lists.
-    pub fn new(directory: Directory, previous: Option<&Listed>, wanted: &Listed) -> Local {
+    pub fn new(
+        directory: Directory,
+        previous: Option<&Listed>,
+        wanted: &Listed,
+        replaced: BTreeMap<Id, Replacement>,
+    ) -> Local {
         let mut local = Local {
             directory,
             roster: Roster::new(previous.unwrap_or(wanted).list.clone()),
@@ -42,7 +47,7 @@ impl Local {
             cutoffs: HashMap::new(),
             leaving: Vec::new(),
         };
-        local.append(wanted, BTreeSet::new());
+        local.append(wanted, replaced);
         local
     }
 
@@ -70,11 +75,8 @@ impl Local {
 
     async fn configure(&mut self, wanted: &Listed, published: &Published) -> Result<()> {
         let displaced = self.directory.add(wanted)?;
-        let readdressed = self.directory.compare(displaced).await.into_iter();
-        let replaced = readdressed
-            .filter(|it| it.is_another_machine)
-            .map(|it| it.id);
-        if self.append(wanted, replaced.collect()) {
+        let replaced = self.directory.compare(displaced).await;
+        if self.append(wanted, replaced) {
             tracing::info!(servers = name_some(wanted.list.ids()), "changed servers");
         }
         self.publish(published).await;
@@ -82,7 +84,7 @@ impl Local {
     }
 
     /// Says whether that is a change.
-    fn append(&mut self, wanted: &Listed, replaced: BTreeSet<Id>) -> bool {
+    fn append(&mut self, wanted: &Listed, replaced: BTreeMap<Id, Replacement>) -> bool {
         self.placement = wanted.placement.clone();
         let history = &mut self.roster.history;
         if history.in_force().list.digest == wanted.list.digest && replaced.is_empty() {
@@ -126,6 +128,7 @@ impl Local {
             is_held_up: false,
             placement: &|digest| self.directory.placement(digest),
             server: &|id| self.directory.server(id).cloned(),
+            can_use: &|_| true,
             cutoffs: Some(&|id| self.cutoffs.get(id).cloned().unwrap_or_default()),
             epoch: Instant::now(),
         })

@@ -143,10 +143,13 @@ impl Fleet {
         };
         let mut directory = Directory::new(context.clone());
         let is_shared = options.shared == Some(true);
-        let next = lists.next.iter().filter(|_| !is_shared);
-        for listed in previous.iter().chain(next).chain([&lists.wanted]) {
-            directory.add(listed)?;
+        if let Some(previous) = &previous {
+            directory.add(previous)?;
         }
+        let displaced = match is_shared {
+            true => directory.add(&lists.wanted)?,
+            false => directory.add_lists(&lists)?,
+        };
 
         let epoch = Instant::now();
         let unpolled = View::new(&Basis {
@@ -156,6 +159,7 @@ impl Fleet {
             is_held_up: false,
             placement: &|digest| directory.placement(digest),
             server: &|id| directory.server(id).cloned(),
+            can_use: &|_| true,
             cutoffs: None,
             epoch,
         });
@@ -177,6 +181,7 @@ impl Fleet {
         let key = Key::own(format_args!("roster:{}", options.name));
         let (shared, first) = (published.clone(), lists.clone());
         let task = async move {
+            let replaced = directory.compare(displaced).await;
             let end = if is_shared {
                 End::Shared(directory, first)
             } else {
@@ -186,6 +191,7 @@ impl Fleet {
                     list_of(&first.wanted),
                     previous.as_ref().map(list_of),
                 );
+                rules.set_addresses(directory.addresses(), replaced.clone());
                 rules.configure(list_of(&first.wanted), first.next.as_ref().map(list_of));
                 let keeper = Keeper::new(rules, key, epoch, shared.clone(), directory, first);
                 keeper.run(&mut inbox).await
@@ -194,7 +200,7 @@ impl Fleet {
                 End::Dropped => None,
                 End::Closed(directory) => Some(directory),
                 End::Shared(directory, lists) => {
-                    let local = Local::new(directory, previous.as_ref(), &lists.wanted);
+                    let local = Local::new(directory, previous.as_ref(), &lists.wanted, replaced);
                     local.run(&shared, &mut inbox).await
                 }
             };

@@ -105,7 +105,7 @@ impl Owners {
                 number: layout.number,
                 slots: servers.map(|server| slots.of(server.id())).collect(),
                 placement,
-                replaced: layout.replaced.iter().map(|id| slots.of(id)).collect(),
+                replaced: layout.replaced.keys().map(|id| slots.of(id)).collect(),
                 closed: layout.handover.as_ref().map(|handover| {
                     let mut closed: Vec<_> =
                         handover.closed.iter().map(|id| slots.of(id)).collect();

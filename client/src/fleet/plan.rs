@@ -15,7 +15,7 @@ const DROPPED_PATIENCE: Duration = Duration::from_millis(200);
 /// The same for a server's part in a handover.
 const SOURCE_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a list that the fleet has left behind is held up before it removes servers anyway.
-const INSIST: Duration = Duration::from_secs(60);
+pub(super) const INSIST: Duration = Duration::from_secs(60);
 /// How long a list can be held to under half of its servers.
 const OVERRULE: Duration = Duration::from_secs(300);
 
@@ -198,7 +198,7 @@ impl Circumstances<'_> {
     }
 
     fn then(&self, history: &History, list: Arc<ServerList>, window: Duration) -> History {
-        let replaced = self.config.replaced.keys().cloned().collect();
+        let replaced = self.config.replaced.clone();
         let mut next = self.tidied(history.clone().then(list, window, replaced));
         next.close_servers(&self.role.lacking);
         next

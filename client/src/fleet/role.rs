@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::roster::{History, NumberedLayout, Roster};
+use super::roster::{History, NumberedLayout, Replacement, Roster};
 use super::server_list::{Id, ServerList};
 
 pub(super) struct Config {
@@ -14,8 +14,12 @@ pub(super) struct Config {
     /// The servers that it has an address for: those of both lists, and those of its earlier ones
     /// while the fleet uses them.
     pub known: BTreeSet<Id>,
-    /// Ids that it has given another machine, each with the layout that was in force then.
-    pub replaced: BTreeMap<Id, u64>,
+    /// The hash of its address for each name.
+    pub addresses: BTreeMap<Id, u32>,
+    /// Names that it has given another machine, until the roster says so.
+    pub replaced: BTreeMap<Id, Replacement>,
+    /// Names that the fleet has given another machine, while it still has the old one.
+    pub outdated: BTreeMap<Id, Replacement>,
     /// The digests of the roster's lists that it cannot place.
     pub unplaceable: BTreeSet<u64>,
 }
@@ -54,24 +58,31 @@ impl Config {
         list.ids().filter(|id| self.known.contains(*id)).count() * 2 >= list.members.len()
     }
 
+    pub fn knows_any(&self, list: &ServerList) -> bool {
+        list.ids().any(|id| self.known.contains(id))
+    }
+
     pub fn can_use(&self, id: &Id) -> bool {
-        self.known.contains(id) && !self.replaced.contains_key(id)
+        self.known.contains(id)
+            && !self.replaced.contains_key(id)
+            && !self.outdated.contains_key(id)
     }
 
     pub fn can_place(&self, layout: &NumberedLayout) -> bool {
         !self.unplaceable.contains(&layout.list.digest)
     }
 
-    /// Forgets the replacements that `roster` has recorded, or has no need of.
+    /// Forgets the replacements that `roster` has recorded or has no need of, and finds those that
+    /// this process has yet to make.
     pub fn settle_replacements(&mut self, roster: &Roster) {
-        if self.replaced.is_empty() {
-            return;
-        }
-        let in_use = servers_in_use(roster);
-        self.replaced.retain(|id, number| {
-            let records = |it: &NumberedLayout| it.number > *number && it.replaced.contains(id);
-            in_use.contains(id) && !roster.history.layouts.iter().any(records)
-        });
+        let (history, in_use) = (&roster.history, servers_in_use(roster));
+        self.replaced
+            .retain(|id, ours| in_use.contains(id) && history.replacement(id) != Some(*ours));
+        let outdated = |(id, address): (&Id, &u32)| {
+            let latest = history.replacement(id).filter(|it| it.from == *address)?;
+            (in_use.contains(id) && !self.replaced.contains_key(id)).then(|| (id.clone(), latest))
+        };
+        self.outdated = self.addresses.iter().filter_map(outdated).collect();
     }
 
     /// A passive process follows the roster however few of the servers it lists.

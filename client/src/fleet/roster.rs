@@ -1,8 +1,10 @@
 //! The item through which processes agree on a layout, and the edits that can be made to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::server_list::{Id, ServerList};
 
@@ -13,7 +15,7 @@ const MAX_HANDOVERS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Roster {
-    /// The digest of the first layout. Rosters that differ in it are unrelated.
+    /// At first the digest of the first layout. Rosters that differ in it are unrelated.
     pub origin: u64,
     /// Added to a layout's number to give its stamp. It is drawn at the first change, so that the
     /// stamps of a roster that was lost are unlikely to mean anything to the next.
@@ -53,9 +55,16 @@ pub(crate) struct NumberedLayout {
     pub number: u64,
     pub list: Arc<ServerList>,
     /// Ids that stand for another machine from this layout on, so their earlier items are void.
-    pub replaced: BTreeSet<Id>,
+    pub replaced: BTreeMap<Id, Replacement>,
     /// While there is one, keys that left their owner under this layout are looked for there.
     pub handover: Option<Handover>,
+}
+
+/// The hashes of a name's addresses before and after it was given another machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Replacement {
+    pub from: u32,
+    pub to: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,6 +118,20 @@ impl Roster {
         }
     }
 
+    /// For a change that no server in force hears of. The fleet may go on without it, so its steps
+    /// must not be compared with the fleet's.
+    pub fn branched(self) -> Roster {
+        Roster {
+            origin: xxh3_64_with_seed(&self.step.to_le_bytes(), self.origin),
+            ..self
+        }
+    }
+
+    /// The layout that is in force, or that an announced change will put there.
+    pub fn coming(&self) -> &NumberedLayout {
+        self.next().unwrap_or(&self.history).in_force()
+    }
+
     /// At the next stage of an announced change. Every process makes the same one.
     pub fn advanced(&self) -> Option<Roster> {
         match self.stage.clone() {
@@ -139,7 +162,7 @@ impl NumberedLayout {
         NumberedLayout {
             number,
             list,
-            replaced: BTreeSet::new(),
+            replaced: BTreeMap::new(),
             handover: None,
         }
     }
@@ -156,6 +179,12 @@ impl History {
         &self.layouts[self.layouts.len() - 1]
     }
 
+    /// The latest time that `id` was given another machine.
+    pub fn replacement(&self, id: &Id) -> Option<Replacement> {
+        let mut layouts = self.layouts.iter().rev();
+        layouts.find_map(|layout| layout.replaced.get(id).copied())
+    }
+
     /// The servers that calls may need.
     pub fn servers_in_use(&self) -> impl Iterator<Item = &Id> {
         let sources = self.layouts.iter().flat_map(NumberedLayout::sources);
@@ -167,7 +196,7 @@ impl History {
         mut self,
         list: Arc<ServerList>,
         window: Duration,
-        replaced: BTreeSet<Id>,
+        replaced: BTreeMap<Id, Replacement>,
     ) -> History {
         let (last, number) = (self.layouts.len() - 1, self.in_force().number + 1);
         self.layouts[last].handover = Some(Handover {
@@ -178,7 +207,7 @@ impl History {
         self.layouts[..(last + 1).saturating_sub(open)]
             .iter_mut()
             .for_each(|layout| layout.handover = None);
-        self.close_servers(&replaced);
+        self.close_servers(&replaced.keys().cloned().collect());
         self.layouts.push(NumberedLayout {
             replaced,
             ..NumberedLayout::new(number, list)

@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use super::election::elect;
 use super::format::Stored;
-use super::plan::{Circumstances, Plan, Settings, plan, wait_at_stage};
+use super::plan::{Circumstances, INSIST, Plan, Settings, plan, wait_at_stage};
 use super::polls::{Answer, Polls, Reach, Request};
 use super::role::{Config, Role};
-use super::roster::{Roster, Stage};
+use super::roster::{Replacement, Roster, Stage};
 use super::server_list::{Id, ServerList, name_some};
 use super::timing::{FREEZE, LEASE, POLL};
 
@@ -65,6 +65,7 @@ pub(crate) struct Rules {
     /// Its list may be out of date, and its discovery source should be asked.
     has_doubts: bool,
     held_up_since: Option<Instant>,
+    outdated_since: Option<Instant>,
     propose_from: Option<Instant>,
     /// Since when it has been looking for a roster that no server has.
     searching_since: Option<Instant>,
@@ -97,7 +98,9 @@ impl Rules {
                 known: previous.iter().flat_map(|it| it.ids()).cloned().collect(),
                 list: list.clone(),
                 next: None,
+                addresses: BTreeMap::new(),
                 replaced: BTreeMap::new(),
+                outdated: BTreeMap::new(),
                 unplaceable: BTreeSet::new(),
             },
             previous,
@@ -110,6 +113,7 @@ impl Rules {
             has_been_away: false,
             has_doubts: false,
             held_up_since: None,
+            outdated_since: None,
             propose_from: None,
             searching_since: None,
             reach: Reach::Usual,
@@ -138,13 +142,20 @@ impl Rules {
         self.review();
     }
 
-    /// Notes that `id` has another address, which may be that of another machine.
-    pub fn readdress(&mut self, id: &Id, is_another_machine: bool) {
-        self.polls.forget(id);
-        if let Some(stored) = self.stored.as_ref().filter(|_| is_another_machine) {
-            let number = stored.roster.history.in_force().number;
-            self.config.replaced.insert(id.clone(), number);
+    /// Notes the hash of each name's address, and the names whose new address is that of another
+    /// machine. [`configure`](Self::configure) has to follow.
+    pub fn set_addresses(
+        &mut self,
+        addresses: BTreeMap<Id, u32>,
+        replaced: BTreeMap<Id, Replacement>,
+    ) {
+        for (id, was) in &self.config.addresses {
+            if addresses.get(id).is_some_and(|address| address != was) {
+                self.polls.forget(id);
+            }
         }
+        self.config.addresses = addresses;
+        self.config.replaced.extend(replaced);
     }
 
     /// The digests of the roster's lists that this process has no scheme for.
@@ -317,6 +328,7 @@ impl Rules {
         if gap != Some(Duration::ZERO) || self.checked_edition != self.edition {
             self.check_health(now, around);
         }
+        self.insist_on_addresses(now);
         let is_alone = wait_at_stage(&stored.roster.stage).is_some() && self.polls.is_alone(stored);
         let is_quiet = is_alone && around.is_quiet();
         self.awaits_quiet = is_alone && !is_quiet;
@@ -346,11 +358,28 @@ impl Rules {
             Plan::Revise(stage) => Some(roster.revised(stage)),
             Plan::Announce(next) => {
                 (self.reach, self.has_announced) = (Reach::EveryServer, true);
-                Some(roster.announcing(next, self.rng.u16(..)))
+                let announced = roster.announcing(next, self.rng.u16(..));
+                match self.config.knows_any(&roster.history.in_force().list) {
+                    true => Some(announced),
+                    false => Some(announced.branched()),
+                }
             }
         };
         if let Some(edited) = edited {
             self.adopt(now, Arc::new(Stored::new(edited)));
+        }
+    }
+
+    /// An old address may be a mistake, as an old list may. If it lasts, it is a rollback.
+    fn insist_on_addresses(&mut self, now: Instant) {
+        let is_outdated = !self.config.outdated.is_empty() && !self.settings.is_passive;
+        self.outdated_since = is_outdated.then(|| self.outdated_since.unwrap_or(now));
+        if self.outdated_since.is_some_and(|at| now >= at + INSIST) {
+            for (id, Replacement { from, to }) in std::mem::take(&mut self.config.outdated) {
+                let back = Replacement { from: to, to: from };
+                self.config.replaced.insert(id, back);
+            }
+            self.review();
         }
     }
 
@@ -411,7 +440,7 @@ impl Rules {
                  if it is another application, give it a name with Builder::fleet"
             );
         }
-        self.has_doubts |= !self.role.lacking.is_empty();
+        self.has_doubts |= !self.role.lacking.is_empty() || !self.config.outdated.is_empty();
     }
 
     fn note_objection(&mut self, now: Instant, before: &Stage, after: &Stage) {
@@ -453,9 +482,9 @@ impl Rules {
         self.role = self.config.role(roster, self.settings.is_passive);
         if self.role.is_stranger {
             self.config.replaced.clear();
+            self.config.outdated.clear();
         }
-        let coming = roster.next().unwrap_or(&roster.history).in_force();
-        if self.config.accepts(coming.list.digest) {
+        if self.config.accepts(roster.coming().list.digest) {
             (self.held_up_since, self.propose_from) = (None, None);
         }
         let in_force: BTreeSet<&Id> = roster.history.in_force().list.ids().collect();
@@ -483,7 +512,9 @@ impl Rules {
 
     /// Whether calls that need a server which this process lacks would wait in vain.
     pub fn is_held_up(&self) -> bool {
-        self.settings.is_passive || (self.held_up_since.is_some() && !self.role.lacking.is_empty())
+        self.settings.is_passive
+            || !self.config.outdated.is_empty()
+            || (self.held_up_since.is_some() && !self.role.lacking.is_empty())
     }
 
     pub fn knows(&self, id: &Id) -> bool {
@@ -558,9 +589,8 @@ fn behind<'a>(
         Some(theirs) if theirs.roster.origin == roster.origin => theirs.version() < ours.version(),
         // Two applications that share a few servers would otherwise take turns for ever.
         Some(theirs) => {
-            let coming = roster.next().unwrap_or(&roster.history).in_force();
             has_voted
-                && coming.list.ids().any(|member| member == id)
+                && roster.coming().list.ids().any(|member| member == id)
                 && (roster.next().is_some()
                     || config.knows_half(&theirs.roster.history.in_force().list))
         }

@@ -33,6 +33,7 @@ pub(crate) struct Basis<'a, S> {
     pub is_held_up: bool,
     pub placement: &'a dyn Fn(u64) -> Option<Arc<Placement>>,
     pub server: ById<'a, Option<S>>,
+    pub can_use: ById<'a, bool>,
     /// `None` in an owned fleet.
     pub cutoffs: Option<ById<'a, Arc<Cutoffs>>>,
     /// A moment before every poll.
@@ -54,6 +55,8 @@ pub(crate) struct View<S> {
     pub is_held_up: bool,
     /// By slot. `None` is a server that this process cannot use.
     pub servers: Vec<Option<S>>,
+    /// The same with those that it has an address for and does without, for now.
+    pub known_servers: Vec<Option<S>>,
     pub ids: Vec<Id>,
     dating: Dating,
     /// What writes add to their flags.
@@ -121,7 +124,10 @@ impl<S> View<S> {
             now,
             next,
             is_held_up: basis.is_held_up,
-            servers: slots.ids.iter().map(basis.server).collect(),
+            servers: (slots.ids.iter())
+                .map(|id| (basis.server)(id).filter(|_| (basis.can_use)(id)))
+                .collect(),
+            known_servers: slots.ids.iter().map(basis.server).collect(),
             ids: slots.ids,
             dating,
             stamp,

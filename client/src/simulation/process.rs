@@ -292,7 +292,8 @@ fn view_of(rules: &Rules, own: &Listed, world: &World) -> View<usize> {
         own_list: rules.own_list(),
         is_held_up: rules.is_held_up(),
         placement: &|digest| Some(placement(lists[&digest])),
-        server: &|id| rules.can_use(id).then(|| index_of(id)),
+        server: &|id| rules.knows(id).then(|| index_of(id)),
+        can_use: &|id| rules.can_use(id),
         cutoffs: None,
         epoch: world.clock.start,
     })

@@ -41,6 +41,11 @@ fn the_stored_format_is_frozen() {
     assert_eq!(second.list.digest, xxh3_64(b"ring\n{}\n\x02\0\0\0\x01a\n"));
     assert_eq!(stored.flags(), xxh3_64(FROZEN.as_bytes()) as u32);
     assert_eq!(write(roster), FROZEN);
+    let replaced = parse(&FROZEN.replace("layout 1 1 -", "layout 1 1 1:5:6")).unwrap();
+    assert_eq!(
+        replaced.roster.history.replacement(&"a".into()),
+        Some(Replacement { from: 5, to: 6 })
+    );
 }
 
 #[test]
@@ -113,7 +118,11 @@ fn roster() -> impl Strategy<Value = Roster> {
             while let Some(advanced) = roster.advanced() {
                 roster = advanced;
             }
-            let replaced = replaced.iter().map(id).collect();
+            let replacement = Replacement {
+                from: 1,
+                to: u32::MAX,
+            };
+            let replaced = replaced.iter().map(|it| (id(it), replacement)).collect();
             let mut next = roster
                 .history
                 .clone()
@@ -151,7 +160,7 @@ proptest! {
         }
         if let Ok(Stored { roster, .. }) = Stored::parse(text.into()) {
             let list = roster.history.in_force().list.clone();
-            let next = roster.history.clone().then(list, Duration::from_secs(1), BTreeSet::new());
+            let next = roster.history.clone().then(list, Duration::from_secs(1), BTreeMap::new());
             for edited in [roster.announcing(next, 1)].into_iter().chain(roster.advanced()) {
                 prop_assert_eq!(parse(&write(&edited)).unwrap().roster, edited);
             }
