@@ -9,7 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::builder::Builder;
 use crate::error::{Error, Result};
-use crate::key::{Key, check_prefix};
+use crate::key::{Key, check_prefix, check_room_for_hash};
 use crate::layout::Layout;
 use crate::routing::{Environment, Router};
 use crate::value::Packing;
@@ -17,8 +17,9 @@ use crate::verbs::{KeyLocks, RunningLoads};
 
 /// A handle to a fleet of memcached servers. Clones are cheap and share connections.
 ///
-/// Keys are 1 to 250 bytes without a space, CR, LF or NUL. Any future may be dropped at any
-/// point; a write that was already queued still runs.
+/// Keys are 1 to 250 bytes without a space, CR, LF or NUL, unless the handle
+/// [hashes them](Self::with_key_hashing). Any future may be dropped at any point; each verb says
+/// what that leaves behind.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -32,10 +33,20 @@ use crate::verbs::{KeyLocks, RunningLoads};
 /// assert_eq!(greeting.as_deref(), Some("hello"));
 /// # Ok(()) }
 /// ```
+///
+/// # Common errors
+///
+/// Every verb that takes a key can fail with these [kinds](crate::ErrorKind):
+///
+/// - `InvalidKey` for a key that does not fit, and `Closed` after [`close`](Self::close).
+/// - An outage of the key's server: `Unavailable`, `Timeout`, `Overloaded`, `Protocol`, `Server`,
+///   `Authentication` or `Tls`. [`Error::effect`] says whether a write may have been applied.
+/// - `Contended`, if the key keeps changing while it is being moved to another server.
 #[derive(Clone)]
 pub struct Client {
     pub(crate) shared: Arc<Shared>,
     pub(crate) prefix: Arc<[u8]>,
+    hashes_keys: bool,
 }
 
 pub(crate) struct Shared {
@@ -48,10 +59,11 @@ pub(crate) struct Shared {
 }
 
 impl Client {
-    pub(crate) fn new(shared: Shared) -> Client {
+    pub(crate) fn new(shared: impl Into<Arc<Shared>>) -> Client {
         Client {
-            shared: Arc::new(shared),
+            shared: shared.into(),
             prefix: Arc::default(),
+            hashes_keys: false,
         }
     }
 
@@ -81,9 +93,40 @@ impl Client {
     /// ```
     pub fn with_prefix(&self, prefix: impl AsRef<[u8]>) -> Result<Client> {
         check_prefix(prefix.as_ref(), self.prefix.len())?;
+        if self.hashes_keys {
+            check_room_for_hash(self.prefix.len() + prefix.as_ref().len())?;
+        }
         Ok(Client {
-            shared: self.shared.clone(),
             prefix: [&self.prefix, prefix.as_ref()].concat().into(),
+            ..self.clone()
+        })
+    }
+
+    /// A handle on the same connections that takes any bytes as a key.
+    ///
+    /// A key that fits is stored unchanged. Any other is stored under its first 178 bytes and its
+    /// SHA-256, so it keeps its prefix and hash tag. No two keys share an item: one that spells a
+    /// hashed form is hashed itself. Handles made from this one hash too.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// let searches = cache.with_prefix("search:")?.with_key_hashing()?;
+    /// searches.set("red shoes, size 9", 14, Ttl::secs(60)).await?;
+    /// assert_eq!(searches.get("red shoes, size 9").await?, Some(14));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidKey`](crate::ErrorKind::InvalidKey) if the prefix is longer than 128 bytes.
+    pub fn with_key_hashing(&self) -> Result<Client> {
+        check_room_for_hash(self.prefix.len())?;
+        Ok(Client {
+            hashes_keys: true,
+            ..self.clone()
         })
     }
 
@@ -167,7 +210,10 @@ impl Client {
         if self.shared.router.is_closing() {
             return Err(Error::closed());
         }
-        Key::new(&self.prefix, key.as_ref())
+        match self.hashes_keys {
+            true => Ok(Key::hashed_if_needed(&self.prefix, key.as_ref())),
+            false => Key::new(&self.prefix, key.as_ref()),
+        }
     }
 }
 

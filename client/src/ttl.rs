@@ -8,7 +8,7 @@ const LONGEST_RELATIVE: u64 = 30 * 24 * 60 * 60;
 /// A Unix time in 1970. Unlike a negative TTL, every proxy passes it on.
 pub(crate) const EXPIRED: u32 = LONGEST_RELATIVE as u32 + 1;
 
-/// How long a value lives.
+/// How long a value lives. Every verb that takes one also takes a [`Duration`].
 ///
 /// memcached counts whole seconds, so fractions round up, and a value may expire up to a
 /// second early. Zero, or a moment in the past, expires the value at once; only

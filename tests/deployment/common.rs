@@ -91,7 +91,7 @@ pub async fn assert_verbs_work(cache: &Client) {
             .unwrap();
         assert_eq!(fetch_or(cache, key, "loaded").await, "loaded");
         assert_eq!(text(cache, key).await.unwrap(), "loaded");
-        cache.set(key, value, Duration::ZERO.into()).await.unwrap();
+        cache.set(key, value, Duration::ZERO).await.unwrap();
     }
     let keys = keys(300);
     store_all(cache, &keys[..200], str::to_owned).await;

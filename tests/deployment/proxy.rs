@@ -37,7 +37,7 @@ async fn the_verbs_work_on_one_connection() {
     assert_verbs_work(&cache).await;
 
     let large = "x".repeat(900_000);
-    cache.set("k", &large, Duration::MAX.into()).await.unwrap();
+    cache.set("k", &large, Duration::MAX).await.unwrap();
     let item = cache.get_item::<String>("k").await.unwrap().unwrap();
     assert!(item.value == large && item.ttl.is_none());
     assert_eq!(

@@ -63,7 +63,11 @@ async fn leftovers_go_before_anything_moves(backend: Backend) {
     }
     let client = connect(&old).await;
     put_all(&client, &keys, 1).await;
-    client.delete_many(&keys[200..]).await;
+    client
+        .delete_many(&keys[200..])
+        .await
+        .into_result()
+        .unwrap();
     let (moved, _) = change(&client, &new, &keys[..200]).await;
     let watch = |so_far: &DrainReport| assert!(so_far.moved == 0 || so_far.done > so_far.leftovers);
     let report = client.drain(&paced(2000), watch).await.unwrap();

@@ -234,7 +234,7 @@ async fn a_flush_reaches_the_old_server(backend: Backend) {
     let [old, new] = alone(&fleet);
     plant(&old, &[KEY.into()], 1).await;
     let client = switched(&old, &new).await;
-    client.flush().await;
+    client.flush().await.into_result().unwrap();
     assert_eq!(read(&client, KEY).await, None);
 }
 

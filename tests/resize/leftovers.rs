@@ -44,7 +44,11 @@ async fn leave_and_return(mode: Mode, home: &[String], away: &[String]) -> Clien
     let client = mode.connect(home).await;
     put_all(&client, &Verb::keys(), 50).await;
     client.set_servers(away).await.unwrap();
-    client.delete_many(Verb::keys()).await;
+    client
+        .delete_many(Verb::keys())
+        .await
+        .into_result()
+        .unwrap();
     client.set_servers(home).await.unwrap();
     client
 }
@@ -301,7 +305,11 @@ async fn leftovers_stay_hidden_when_their_slab_page_moves() {
     let client = Mode::Owned.connect(&home).await;
     memshard_tests::store_all(&client, &keys, |_| "x".repeat(1000)).await;
     // Items are rescued only if the other pages have room.
-    client.delete_many(keys.iter().step_by(2)).await;
+    client
+        .delete_many(keys.iter().step_by(2))
+        .await
+        .into_result()
+        .unwrap();
     client.set_servers(&away).await.unwrap();
     put_all(&client, &keys, 2).await;
     client.set_servers(&home).await.unwrap();

@@ -9,6 +9,7 @@ use memshard_tests::{
 use crate::common::{all_ok, kind, one_server};
 
 on_both!(
+    results_give_their_first_error_and_act_as_a_vec,
     answers_come_in_the_order_of_the_keys,
     repeated_keys_and_empty_batches_are_ordinary,
     a_bad_entry_fails_alone,
@@ -152,4 +153,34 @@ async fn a_batch_reaches_every_server_before_any_answers() {
         release_when_all_have_it
     );
     assert_eq!(hits, 100);
+}
+
+async fn results_give_their_first_error_and_act_as_a_vec(backend: Backend) {
+    let server = backend.server().await;
+    let cache = memshard_tests::connect([server.address()]).await;
+    let mut stored = cache.set_many([("a", 1), ("b c", 2), ("", 3)], HOUR).await;
+    assert!(stored.first_error().unwrap().to_string().contains("b c"));
+    assert!(stored[0].is_ok() && matches!(stored[1..], [Err(_), Err(_)]));
+    assert_eq!((&stored).into_iter().filter(|it| it.is_err()).count(), 2);
+    assert!(stored.remove(1).is_err());
+    assert!(
+        stored
+            .into_result()
+            .unwrap_err()
+            .to_string()
+            .contains("empty")
+    );
+
+    let deleted = cache.delete_many(["a", "b"]).await;
+    assert!(deleted.first_error().is_none());
+    assert_eq!(deleted.into_result().unwrap(), [true, false]);
+
+    assert_eq!(cache.flush().await.into_result().unwrap().len(), 1);
+    server.kill();
+    let flushed = cache.flush().await;
+    assert_eq!(
+        flushed.first_error().unwrap().server(),
+        Some(&*server.address())
+    );
+    assert!(flushed.into_result().is_err());
 }

@@ -42,7 +42,7 @@ pub fn kind<T: Debug>(result: Result<T>) -> ErrorKind {
 }
 
 #[track_caller]
-pub fn all_ok<T>(results: Vec<Result<T>>) -> Vec<T> {
+pub fn all_ok<T>(results: impl IntoIterator<Item = Result<T>>) -> Vec<T> {
     results.into_iter().collect::<Result<_>>().unwrap()
 }
 

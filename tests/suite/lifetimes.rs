@@ -10,6 +10,7 @@ use memshard_tests::{Backend, HOUR, connect, eventually, keys, on_both};
 use crate::common::{Outage, all_ok, assert_lives, fetch_or, one_server, seconds_left, text};
 
 on_both!(
+    a_duration_is_a_lifetime_for_every_verb,
     long_lifetimes_hold_with_every_verb,
     short_lifetimes_are_never_permanent
 );
@@ -62,7 +63,7 @@ async fn short_lifetimes_are_never_permanent(backend: Backend) {
         assert_eq!(text(&cache, "k").await, None);
     }
     cache
-        .set("k", "brief", Duration::from_millis(500).into())
+        .set("k", "brief", Duration::from_millis(500))
         .await
         .unwrap();
     eventually("the value to expire", async || {
@@ -90,5 +91,31 @@ async fn jitter_spreads_the_lifetimes_of_one_batch() {
             left.len() > 50 && left.iter().all(|left| (2960..=3600).contains(left)),
             "{left:?}"
         );
+    }
+}
+
+async fn a_duration_is_a_lifetime_for_every_verb(backend: Backend) {
+    let (_server, cache) = one_server(backend).await;
+    let time = Duration::from_secs(600);
+    let changed = ["replace", "cas", "touch", "get_and_touch"];
+    all_ok(cache.set_many(changed.map(|key| (key, 1)), HOUR).await);
+    let item = cache.get_item::<u8>("cas").await.unwrap().unwrap();
+    cache.replace("replace", 1, time).await.unwrap();
+    cache.cas("cas", 1, time, item.cas).await.unwrap();
+    cache.touch("touch", time).await.unwrap();
+    cache
+        .get_and_touch::<u8>("get_and_touch", time)
+        .await
+        .unwrap();
+
+    cache.set("set", 1, time).await.unwrap();
+    all_ok(cache.set_many([("many", 1)], time).await);
+    cache.add("add", 1, time).await.unwrap();
+    cache.update("update", time, |_| 1).await.unwrap();
+    cache.incr_or_create("counter", 1, time).await.unwrap();
+    let _lock = cache.lock("lock", time).await.unwrap();
+    let created = ["set", "many", "add", "update", "counter", "lock"];
+    for key in changed.into_iter().chain(created) {
+        assert_lives(&cache, key, 600).await;
     }
 }

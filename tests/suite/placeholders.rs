@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use memshard::{Bytes, Ttl};
-use memshard_tests::{Backend, HOUR, connect, on_both};
+use memshard::{Bytes, ErrorKind, Ttl};
+use memshard_stub::{Fault, Stub, When};
+use memshard_tests::{Backend, HOUR, ServerOptions, connect, in_time, on_both};
 
 use crate::common::{Load, all_ok, assert_lives, fetch_or, long_lease, one_server, text};
 
 on_both!(
     verbs_that_need_a_value_find_none,
     verbs_that_create_a_value_take_its_place,
+    a_fragment_of_any_size_leaves_the_value,
     deleting_or_invalidating_one_shows_no_value,
 );
 
@@ -88,4 +90,44 @@ async fn deleting_or_invalidating_one_shows_no_value(backend: Backend) {
         assert_eq!(text(&cache, verb).await, None, "{verb}");
         assert_eq!(fetch_or(&cache, verb, long_lease(), "new").await, "new");
     }
+}
+
+#[tokio::test]
+async fn a_cancelled_append_does_not_land_on_one() {
+    let stub = Stub::start().await.unwrap();
+    let (cache, loader) = (
+        connect([stub.address()]).await,
+        connect([stub.address()]).await,
+    );
+    cache.set("k", "whole", HOUR).await.unwrap();
+    let write = stub.inject(When::commands(["ms", "append"]).key("k"), Fault::Hold);
+    tokio::select! {
+        _ = cache.append("k", "fragment") => panic!("it cannot finish"),
+        () = in_time("the append", write.fired()) => {}
+    }
+    loader.delete("k").await.unwrap();
+    let load = Load::begin(&loader, "k", long_lease()).await;
+    write.release();
+    assert_eq!(text(&cache, "k").await, None);
+    load.finish("loaded").await;
+    assert_eq!(text(&cache, "k").await.unwrap(), "loaded");
+}
+
+/// The command that avoids placeholders deletes the value if the server finds it too large.
+async fn a_fragment_of_any_size_leaves_the_value(backend: Backend) {
+    const LIMIT: usize = 1 << 20;
+    let options = ServerOptions {
+        item_size_limit: Some(LIMIT),
+        without_cas: false,
+    };
+    let server = backend.server_with(options).await;
+    let cache = connect([server.address()]).await;
+    let value = "v".repeat(100);
+    cache.set("k", &value, HOUR).await.unwrap();
+    assert!(!cache.append("k", vec![0; LIMIT - 60]).await.unwrap());
+    for len in [LIMIT - 59, LIMIT, LIMIT + 1] {
+        let error = cache.append("k", vec![0; len]).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TooLarge);
+    }
+    assert_eq!(text(&cache, "k").await.unwrap(), value);
 }

@@ -122,13 +122,19 @@ async fn every_verb_runs_in_a_spawned_task(backend: Backend) {
         cache.incr_or_create(key, 1, HOUR).await?;
         cache.touch(key, HOUR).await?;
         assert_eq!(cache.get_and_touch(key, HOUR).await?, Some(152));
+        let item = cache.get_item::<u64>(key).await?.unwrap();
+        cache.delete_if(key, item.cas).await?;
+        let lock = cache.lock(key, HOUR).await?.unwrap();
+        assert!(lock.is_held().await? && lock.extend(HOUR).await? && lock.release().await?);
+        let count = |_| Ok::<_, memshard::Error>(Some(keys.len()));
+        cache.try_update(key, HOUR, count).await?;
         cache.invalidate(key, Duration::from_secs(1)).await?;
         cache.delete(key).await?;
         assert_eq!(cache.get::<Bytes>(key).await?, None);
 
         cache.stats("").await?;
         cache.version().await;
-        cache.flush().await;
+        cache.flush().await.into_result().unwrap();
         cache
             .set_servers(servers.iter().map(|server| server.as_str()))
             .await?;

@@ -9,6 +9,7 @@ use crate::common::{Outage, all_ok, fetch_or, kind, one_server, text};
 on_both!(
     built_in_types_are_plain_text,
     a_value_of_another_type_is_an_error,
+    a_bool_or_float_is_not_guessed,
     foreign_flags_are_readable_and_never_misdecoded,
     a_users_own_encoding_chooses_its_flags,
     large_values_are_compressed_for_every_verb,
@@ -71,6 +72,14 @@ async fn built_in_types_are_plain_text(backend: Backend) {
         b"vec".to_vec() => Bytes::from("vec"), "vec";
         Bytes::new() => Bytes::new(), "";
         u64::MAX => u64::MAX, "18446744073709551615";
+        true => true, "1";
+        false => false, "0";
+        "true" => true, "true";
+        0.1f32 => 0.1f32, "0.1";
+        0.1 + 0.2 => 0.1 + 0.2, "0.30000000000000004";
+        -2.0 => -2i8, "-2";
+        "1.5e3" => 1500.0, "1.5e3";
+        f64::NEG_INFINITY => f64::NEG_INFINITY, "-inf";
         i8::MIN => -128i64, "-128";
         Json(User { id: 7 }) => Json(User { id: 7 }), r#"{"id":7}"#;
     }
@@ -222,4 +231,20 @@ async fn decompression_has_a_cap(backend: Backend) {
     );
     let uncapped = connect([server.address()]).await;
     assert_eq!(kind(uncapped.get::<Bytes>("cut").await), ErrorKind::Decode);
+}
+
+async fn a_bool_or_float_is_not_guessed(backend: Backend) {
+    let (_server, cache) = one_server(backend).await;
+    for value in ["", "yes", "2,5"] {
+        cache.set("k", value, HOUR).await.unwrap();
+        assert_eq!(kind(cache.get::<bool>("k").await), ErrorKind::Decode);
+        assert_eq!(kind(cache.get::<f64>("k").await), ErrorKind::Decode);
+    }
+}
+
+#[test]
+fn json_derefs() {
+    let mut user = Json(User { id: 7 });
+    user.id += 1;
+    assert_eq!(*user, User { id: 8 });
 }

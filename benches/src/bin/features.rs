@@ -25,6 +25,9 @@ fn main() {
         if runs("patterns") {
             patterns(&servers).await;
         }
+        if runs("verbs") {
+            verbs(&servers).await;
+        }
         if runs("tls") {
             tls().await;
         }
@@ -203,6 +206,73 @@ async fn patterns(servers: &Servers) {
     .await;
 }
 
+/// The verbs that take several commands, beside a plain `get` and `add`.
+async fn verbs(servers: &Servers) {
+    let cache = client(Client::builder(), servers, "verb:").await;
+    let hashing = cache.with_key_hashing().unwrap();
+    for (name, cache, len) in [
+        ("get", &cache, 0),
+        ("get, hashing handle, key fits", &hashing, 0),
+        ("get, hashed key of 300 B", &hashing, 300),
+        ("get, hashed key of 3,000 B", &hashing, 3000),
+    ] {
+        let text: &'static str = "a ".repeat(len / 2).leak();
+        let stored: Vec<_> = keys(KEYS).into_iter().map(|key| key + text).collect();
+        store_all(cache, &stored, |_| "1".into()).await;
+        row(name.into(), cache, move |cache, key| async move {
+            cache.get::<usize>(key + text).await.unwrap().unwrap()
+        })
+        .await;
+    }
+    row(
+        "try_update, declined".into(),
+        &cache,
+        |cache, key| async move {
+            let decline = |_: Option<u8>| Ok::<_, memshard::Error>(None);
+            cache
+                .try_update(key, HOUR, decline)
+                .await
+                .map(|_| 1)
+                .unwrap()
+        },
+    )
+    .await;
+    row("append".into(), &cache, |cache, key| async move {
+        usize::from(cache.append(key, "").await.unwrap())
+    })
+    .await;
+    row("invalidate".into(), &cache, |cache, key| async move {
+        cache.invalidate(key, WINDOW).await.map(|()| 1).unwrap()
+    })
+    .await;
+    row("add, expired at once".into(), &cache, |cache, key| async move {
+        usize::from(cache.add(key + ":a", 1, Ttl::secs(0)).await.unwrap())
+    })
+    .await;
+    row(
+        "set, get_item, delete_if".into(),
+        &cache,
+        |cache, key| async move {
+            cache.set(&key, 1, HOUR).await.unwrap();
+            let item = cache.get_item::<u8>(&key).await.unwrap().unwrap();
+            usize::from(cache.delete_if(key, item.cas).await.unwrap())
+        },
+    )
+    .await;
+    for (name, extensions) in [("lock, release", 0), ("lock, extend, release", 1)] {
+        row(name.into(), &cache, move |cache, key| async move {
+            let Some(lock) = cache.lock(key + ":lock", HOUR).await.unwrap() else {
+                return 0;
+            };
+            for _ in 0..extensions {
+                assert!(lock.extend(HOUR).await.unwrap());
+            }
+            usize::from(lock.release().await.unwrap())
+        })
+        .await;
+    }
+}
+
 async fn tls() {
     let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let pem = tempfile::NamedTempFile::new().unwrap();
@@ -250,7 +320,7 @@ async fn handover(count: usize) {
         }
         print(name, started);
     }
-    cache.flush().await;
+    cache.flush().await.into_result().unwrap();
     let cache = client(Client::builder().handover(WINDOW), &old, "").await;
     store_all(&cache, &keys, value).await;
     cache.set_servers(new.addresses()).await.unwrap();

@@ -15,3 +15,4 @@ mod write;
 pub(crate) use call::Call;
 pub(crate) use environment::Environment;
 pub(crate) use router::{Counting, Router};
+pub(crate) use write::Unfinished;

@@ -301,7 +301,7 @@ impl Router {
             .is_some_and(|server| server.state.lost_leases.lock().remove(key))
     }
 
-    fn owner(&self, key: &Key) -> Option<Arc<Server>> {
+    pub fn owner(&self, key: &Key) -> Option<Arc<Server>> {
         let view = self.view();
         view.servers[view.owner(key).ok()?].clone()
     }

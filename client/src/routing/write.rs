@@ -41,7 +41,7 @@ pub(super) fn conclude<S>(view: &View<S>, key: &Key, owner: Slot, mut reply: Rep
 
 /// A write that was to replace a value, and has not finished. If it fails or is cancelled, this
 /// process deletes the key wherever it may be before using it there.
-pub(super) struct Unfinished<'a, E: Environment> {
+pub(crate) struct Unfinished<'a, E: Environment> {
     env: &'a E,
     key: Option<Key>,
     /// The server that has been sent the write, and takes care of that itself.

@@ -1,5 +1,7 @@
 //! Any serde type, stored as JSON.
 
+use std::ops::{Deref, DerefMut};
+
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -7,7 +9,8 @@ use serde::de::DeserializeOwned;
 use super::{Decode, Encode, Raw, unflagged};
 use crate::error::BoxError;
 
-/// Stores the value inside as JSON text, with no flags. Needs the `serde` feature.
+/// Stores the value inside as JSON text, with no flags, and derefs to it. Needs the `serde`
+/// feature.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -21,6 +24,20 @@ use crate::error::BoxError;
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Json<T>(pub T);
+
+impl<T> Deref for Json<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Json<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
 
 impl<T: Serialize> Encode for Json<T> {
     fn encode(&self) -> Result<Raw, BoxError> {

@@ -30,7 +30,8 @@ impl From<Bytes> for Raw {
     }
 }
 
-/// A type that can be stored. Strings, bytes and integers are stored as plain text with no flags.
+/// A type that can be stored. Bytes are stored as they are, and strings, numbers and `bool` as
+/// plain text, all with no flags.
 ///
 /// ```
 /// use memshard::{BoxError, Decode, Encode, Raw};
@@ -67,8 +68,8 @@ pub trait Encode {
 
 /// A type that can be read. See [`Encode`] for an example.
 ///
-/// [`Bytes`], `Vec<u8>` and [`Raw`] accept any item. Strings, integers and JSON refuse one whose
-/// flags are not zero, since another client may have serialised or compressed it.
+/// [`Bytes`], `Vec<u8>` and [`Raw`] accept any item. Strings, numbers, `bool` and JSON refuse one
+/// whose flags are not zero, since another client may have serialised or compressed it.
 pub trait Decode: Sized {
     /// The value that `raw` stands for.
     fn decode(raw: Raw) -> Result<Self, BoxError>;

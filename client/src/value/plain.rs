@@ -1,6 +1,7 @@
-//! Bytes, strings and integers, in the plain form that every language reads.
+//! Bytes, strings, numbers and booleans, in the plain form that every language reads.
 
 use std::borrow::Cow;
+use std::str::FromStr;
 
 use bytes::Bytes;
 
@@ -100,8 +101,7 @@ macro_rules! integers {
 
         impl Decode for $integer {
             fn decode(raw: Raw) -> Result<$integer, BoxError> {
-                // memcached pads a counter that got shorter with spaces.
-                Ok(std::str::from_utf8(&unflagged(raw)?)?.trim_end_matches(' ').parse()?)
+                parse(raw)
             }
         }
     )*};
@@ -110,3 +110,44 @@ macro_rules! integers {
 integers!(
     u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize
 );
+
+macro_rules! floats {
+    ($($float:ty),*) => {$(
+        impl Encode for $float {
+            fn encode(&self) -> Result<Raw, BoxError> {
+                self.to_string().into_raw()
+            }
+        }
+
+        impl Decode for $float {
+            fn decode(raw: Raw) -> Result<$float, BoxError> {
+                parse(raw)
+            }
+        }
+    )*};
+}
+
+floats!(f32, f64);
+
+impl Encode for bool {
+    fn encode(&self) -> Result<Raw, BoxError> {
+        Ok(Bytes::from_static(if *self { b"1" } else { b"0" }).into())
+    }
+}
+
+impl Decode for bool {
+    fn decode(raw: Raw) -> Result<bool, BoxError> {
+        match unflagged(raw)?.trim_ascii_end() {
+            b"1" | b"true" => Ok(true),
+            b"0" | b"false" => Ok(false),
+            _ => Err("it is not 1, 0, true or false".into()),
+        }
+    }
+}
+
+fn parse<T: FromStr<Err: Into<BoxError>>>(raw: Raw) -> Result<T, BoxError> {
+    let bytes = unflagged(raw)?;
+    // memcached pads a counter that got shorter with spaces.
+    let digits = std::str::from_utf8(&bytes)?.trim_end_matches(' ');
+    digits.parse().map_err(Into::into)
+}

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
+use super::Results;
 use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::key::is_one_word;
@@ -37,6 +38,25 @@ type Fields = BTreeMap<String, String>;
 impl Client {
     /// Each server's statistics, in the order of the list. `group` is empty for the general
     /// ones, or a word such as `settings`, `items` or `slabs`.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// for reply in cache.stats("").await? {
+    ///     println!("{} holds {} items", reply.address, reply.result?["curr_items"]);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Config` if `group` is not one word. Each server fails by itself: with an
+    /// [outage](Self#common-errors), `Closed`, or `Unsupported` if it is a proxy that refuses.
+    ///
+    /// # Cancelling
+    ///
+    /// It changes nothing, and closes the connections that it opened.
     pub async fn stats(&self, group: &str) -> Result<Vec<ServerReply<BTreeMap<String, String>>>> {
         if group.len() > 250 || !is_one_word(group.as_bytes()) {
             return Err(Error::config(
@@ -51,6 +71,24 @@ impl Client {
     }
 
     /// Each server's version, in the order of the list.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// for reply in cache.version().await {
+    ///     println!("{} runs {}", reply.address, reply.result?);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Each server fails by itself, as in [`stats`](Self::stats).
+    ///
+    /// # Cancelling
+    ///
+    /// It changes nothing, and closes the connections that it opened.
     pub async fn version(&self) -> Vec<ServerReply<String>> {
         let version = |fields: Fields| fields.into_values().collect();
         self.ask_all(&self.servers_in_force(), Request::Version, version)
@@ -59,7 +97,27 @@ impl Client {
 
     /// Empties every server: all keys, whatever their prefix or application. During a handover
     /// that includes the servers that are leaving or about to join.
-    pub async fn flush(&self) -> Vec<ServerReply<()>> {
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("name", "Ada", Ttl::NEVER).await?;
+    /// cache.flush().await.into_result()?;
+    /// assert_eq!(cache.get::<String>("name").await?, None);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Each server fails by itself, as in [`stats`](Self::stats), and with `Server` if it forbids
+    /// flushing. A server that failed is not flushed later.
+    ///
+    /// # Cancelling
+    ///
+    /// Some servers may be emptied and others not.
+    pub async fn flush(&self) -> Results<ServerReply<()>> {
         self.shared.loads.detach_all();
         let view = self.shared.router.view();
         let servers = view.distinct_servers();
@@ -74,7 +132,7 @@ impl Client {
             .fleet
             .published
             .demand_poll(Instant::now());
-        replies
+        Results(replies)
     }
 
     fn servers_in_force(&self) -> Vec<Arc<Server>> {

@@ -1,23 +1,31 @@
 //! The calls that applications make: types, lifetimes and keys in, ops out.
 
 mod admin;
+mod append;
 mod conditional;
+mod counters;
 mod fetch;
+mod invalidate;
 mod key_locks;
 mod loading;
+mod lock;
 mod read;
+mod results;
 mod running_loads;
+mod update;
 mod write;
 
 pub use admin::ServerReply;
 pub use fetch::{FetchError, Freshness};
 pub(crate) use key_locks::KeyLocks;
+pub use lock::Lock;
 pub use read::{Cas, Item};
+pub use results::Results;
 pub(crate) use running_loads::RunningLoads;
 
 use crate::client::Client;
 use crate::connection::Deadline;
-use crate::error::{Error, Result};
+use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::fleet::VALUE_FLAGS;
 use crate::key::Key;
 use crate::routing::Counting;
@@ -25,6 +33,9 @@ use crate::server::{Found, Outcome, Reply};
 use crate::ttl::Ttl;
 use crate::value::{self, Decode, Encode, Raw};
 use crate::wire::{Command, Mode, Op};
+
+/// Tries for a step that loses only to a rare race.
+const FEW_ATTEMPTS: usize = 16;
 
 impl Client {
     #[inline]
@@ -40,6 +51,12 @@ impl Client {
         self.shared.router.run_one(key, command, deadline).await
     }
 
+    /// Runs a conditional write, and says whether it was applied.
+    async fn write_if(&self, key: &Key, command: Command, deadline: Deadline) -> Result<bool> {
+        let reply = self.write(key.clone(), command, deadline).await?;
+        Ok(matches!(reply, Reply::Done))
+    }
+
     /// The item or placeholder under `key`.
     async fn find(&self, key: &Key, command: Command, deadline: Deadline) -> Result<Option<Found>> {
         Ok(
@@ -53,6 +70,25 @@ impl Client {
                 _ => None,
             },
         )
+    }
+
+    /// What is known of the value under `key`, without its bytes.
+    async fn find_current(&self, key: &Key, deadline: Deadline) -> Result<Option<Found>> {
+        let found = self.find(key, Command::GetMetadata, deadline).await?;
+        Ok(found.filter(Found::is_current))
+    }
+
+    /// Whether the key's server has shown that it has no meta commands or no CAS.
+    fn lacks_leases(&self, key: &Key) -> bool {
+        let owner = self.shared.router.owner(key);
+        owner.is_some_and(|server| server.state.lacks_leases())
+    }
+
+    fn contended(&self, key: &Key) -> Error {
+        let error = Error::new(ErrorKind::Contended, "other writers kept changing the key");
+        self.shared
+            .router
+            .attribute(key, error.with_effect(Effect::Refused))
     }
 
     #[inline]

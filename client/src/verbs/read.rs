@@ -17,7 +17,7 @@ const LONGEST_RESTORED_LEASE: u64 = 120;
 pub struct Item<T> {
     /// The value. Read it as [`Raw`] to see its flags.
     pub value: T,
-    /// For [`Client::cas`].
+    /// For [`Client::cas`] and [`Client::delete_if`].
     pub cas: Cas,
     /// What is left of its lifetime; `None` where the server has no meta commands.
     pub ttl: Option<Ttl>,
@@ -50,6 +50,15 @@ impl Client {
     /// assert_eq!(cache.get::<String>("question").await?, None);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// The [common ones](Self#common-errors), and `Decode` if the value is no `T`. With
+    /// [`errors_as_misses`](crate::Builder::errors_as_misses), an outage is a miss.
+    ///
+    /// # Cancelling
+    ///
+    /// It changes no value, and other calls are not disturbed.
     pub async fn get<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<T>> {
         let interpret = |key: &Key, outcome| self.value_of(key, outcome);
         self.shared
@@ -59,7 +68,7 @@ impl Client {
     }
 
     /// Reads many values, from all their servers at once. There is one answer for each key, in
-    /// order, and one key's failure does not touch the others.
+    /// order.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -71,6 +80,14 @@ impl Client {
     /// assert!(matches!(found[..], [Ok(Some(1)), Ok(None)]));
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Each key fails by itself, as in [`get`](Self::get).
+    ///
+    /// # Cancelling
+    ///
+    /// It changes no value.
     pub fn get_many<T: Decode>(
         &self,
         keys: impl IntoIterator<Item: AsRef<[u8]>>,
@@ -88,6 +105,25 @@ impl Client {
     }
 
     /// Reads a value with its CAS token and remaining lifetime.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("name", "Ada", Ttl::NEVER).await?;
+    /// let item = cache.get_item::<String>("name").await?.expect("a hit");
+    /// assert_eq!((item.value.as_str(), item.ttl), ("Ada", Some(Ttl::NEVER)));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`get`](Self::get).
+    ///
+    /// # Cancelling
+    ///
+    /// It changes no value.
     pub async fn get_item<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<Item<T>>> {
         let key = self.key(key)?;
         let found = self.find(&key, Command::GetItem, self.deadline()).await;
@@ -103,20 +139,58 @@ impl Client {
     }
 
     /// Reads a value and gives it a new lifetime.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("session", "ann", Ttl::secs(60)).await?;
+    /// let user: Option<String> = cache.get_and_touch("session", Ttl::secs(1800)).await?;
+    /// assert_eq!(user.as_deref(), Some("ann"));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`get`](Self::get). A value that does not decode still gets the new lifetime.
+    ///
+    /// # Cancelling
+    ///
+    /// The value has either its old lifetime or the new one.
     pub async fn get_and_touch<T: Decode>(
         &self,
         key: impl AsRef<[u8]>,
-        ttl: Ttl,
+        ttl: impl Into<Ttl>,
     ) -> Result<Option<T>> {
         let key = self.key(key)?;
-        let touched = self.touch_current(&key, ttl, true).await;
+        let touched = self.touch_current(&key, ttl.into(), true).await;
         (self.error_as_miss(touched)?).map_or(Ok(None), |raw| self.decode_or_miss(&key, raw))
     }
 
     /// Gives a value a new lifetime, and says whether there was one.
-    pub async fn touch(&self, key: impl AsRef<[u8]>, ttl: Ttl) -> Result<bool> {
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// assert!(!cache.touch("session", Ttl::secs(1800)).await?);
+    /// cache.set("session", "ann", Ttl::secs(60)).await?;
+    /// assert!(cache.touch("session", Ttl::secs(1800)).await?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The [common ones](Self#common-errors). A failure destroys nothing.
+    ///
+    /// # Cancelling
+    ///
+    /// The value has either its old lifetime or the new one.
+    pub async fn touch(&self, key: impl AsRef<[u8]>, ttl: impl Into<Ttl>) -> Result<bool> {
         Ok(self
-            .touch_current(&self.key(key)?, ttl, false)
+            .touch_current(&self.key(key)?, ttl.into(), false)
             .await?
             .is_some())
     }

@@ -1,8 +1,6 @@
 //! Writes that do not depend on what is stored.
 
-use std::time::Duration;
-
-use super::Batch;
+use super::{Batch, Results};
 use crate::client::Client;
 use crate::error::Result;
 use crate::key::Key;
@@ -12,25 +10,35 @@ use crate::value::Encode;
 use crate::wire::{Command, Mode};
 
 impl Client {
-    /// Stores a value. If the server fails or refuses it, this client will not serve the key's
-    /// old value.
+    /// Stores a value.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// # let stub = memshard_stub::Stub::start().await?;
     /// # let cache = memshard::Client::connect([stub.address()]).await?;
     /// # use memshard::Ttl;
-    /// cache.set("name", "Ada", Ttl::secs(60)).await?;
+    /// # use std::time::Duration;
+    /// cache.set("name", "Ada", Duration::from_secs(60)).await?;
     /// cache.set("photo", vec![0xFF, 0xD8], Ttl::NEVER).await?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// The [common ones](Self#common-errors), `Encode` and `TooLarge`. If the server fails or
+    /// refuses the value, this client will not serve the key's old one.
+    ///
+    /// # Cancelling
+    ///
+    /// A write that was queued still runs, and if it fails the old value is deleted. One that was
+    /// still waiting for room in the queue has no effect.
     pub fn set(
         &self,
         key: impl AsRef<[u8]>,
         value: impl Encode,
-        ttl: Ttl,
+        ttl: impl Into<Ttl>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let entry = self.set_entry(key, value, ttl);
+        let entry = self.set_entry(key, value, ttl.into());
         async move {
             let (key, command) = entry?;
             self.write(key, command, self.deadline()).await.map(drop)
@@ -44,21 +52,28 @@ impl Client {
     /// # let stub = memshard_stub::Stub::start().await?;
     /// # let cache = memshard::Client::connect([stub.address()]).await?;
     /// # use memshard::Ttl;
-    /// for result in cache.set_many([("a", 1), ("b", 2)], Ttl::secs(60)).await {
-    ///     result?;
-    /// }
+    /// cache.set_many([("a", 1), ("b", 2)], Ttl::secs(60)).await.into_result()?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Each key fails by itself, as in [`set`](Self::set).
+    ///
+    /// # Cancelling
+    ///
+    /// As for [`set`](Self::set), key by key: some may be written and others not.
     pub fn set_many<K: AsRef<[u8]>, V: Encode>(
         &self,
         entries: impl IntoIterator<Item = (K, V)>,
-        ttl: Ttl,
-    ) -> impl Future<Output = Vec<Result<()>>> + Send {
+        ttl: impl Into<Ttl>,
+    ) -> impl Future<Output = Results<Result<()>>> + Send {
+        let ttl = ttl.into();
         let batch: Batch = entries
             .into_iter()
             .map(|(key, value)| self.set_entry(key, value, ttl))
             .collect();
-        self.run_batch(batch, stored)
+        async move { Results(self.run_batch(batch, stored).await) }
     }
 
     #[inline]
@@ -71,8 +86,7 @@ impl Client {
         Ok((self.key(key)?, self.store_command(Mode::Set, value, ttl)?))
     }
 
-    /// Deletes a value, and says whether there was one. If that fails, this client will not
-    /// serve the value.
+    /// Deletes a value, and says whether there was one.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -84,6 +98,17 @@ impl Client {
     /// assert!(!cache.delete("name").await?);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// The [common ones](Self#common-errors). After an outage this client will not serve the value,
+    /// and deletes whatever the key holds when the server is back. So free a lock through its
+    /// [`Lock`](crate::Lock), and not with this.
+    ///
+    /// # Cancelling
+    ///
+    /// A delete that was queued still runs. One that was still waiting for room in the queue has
+    /// no effect.
     pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
         self.write(self.key(key)?, Command::GetAndDelete, self.deadline())
             .await
@@ -91,29 +116,33 @@ impl Client {
     }
 
     /// Deletes many values, on all their servers at once. There is one answer for each, in order.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("a", 1, Ttl::secs(60)).await?;
+    /// assert_eq!(cache.delete_many(["a", "b"]).await.into_result()?, [true, false]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Each key fails by itself, as in [`delete`](Self::delete).
+    ///
+    /// # Cancelling
+    ///
+    /// As for [`delete`](Self::delete), key by key: some may be deleted and others not.
     pub fn delete_many(
         &self,
         keys: impl IntoIterator<Item: AsRef<[u8]>>,
-    ) -> impl Future<Output = Vec<Result<bool>>> + Send {
+    ) -> impl Future<Output = Results<Result<bool>>> + Send {
         let batch: Batch = keys
             .into_iter()
             .map(|key| Ok((self.key(key)?, Command::GetAndDelete)))
             .collect();
-        self.run_batch(batch, deleted)
-    }
-
-    /// Marks a value as out of date, and keeps it for `grace`.
-    ///
-    /// The next [`fetch`](Self::fetch) reloads it, while other fetches and plain gets still
-    /// receive the old value. Counters keep counting; to the other verbs it is gone. Where the
-    /// server has no meta commands, this deletes the value.
-    pub async fn invalidate(&self, key: impl AsRef<[u8]>, grace: Duration) -> Result<()> {
-        let command = Command::Invalidate {
-            exptime: Ttl::from(grace).exptime(),
-        };
-        self.write(self.key(key)?, command, self.deadline())
-            .await
-            .map(drop)
+        async move { Results(self.run_batch(batch, deleted).await) }
     }
 }
 

@@ -19,8 +19,8 @@ pub(crate) enum Mode {
     Set,
     Add,
     Replace,
-    /// Refused if the key has moved or the server has restarted since the token was read. Its
-    /// number is not compared.
+    /// Adds to the version that the caller read. Without leases there are no placeholders to
+    /// land on, and the token's number is not compared.
     Append(Token),
     Prepend(Token),
     /// Overwrites a value that the caller read.
@@ -68,9 +68,10 @@ pub(crate) enum Command {
     Delete,
     /// Deletes one version of an item.
     DeleteIf(Token),
-    /// Marks the item stale.
+    /// Marks one version of an item stale. Without `exptime` it keeps its lifetime.
     Invalidate {
-        exptime: u32,
+        token: Token,
+        exptime: Option<u32>,
     },
     /// Offers a stale item's reload to the next reader again.
     InvalidateIf(Token),
@@ -134,6 +135,7 @@ impl Command {
                 ..
             }
             | Command::DeleteIf(token)
+            | Command::Invalidate { token, .. }
             | Command::InvalidateIf(token) => Some(*token),
             _ => None,
         }

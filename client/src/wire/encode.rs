@@ -11,6 +11,9 @@ const LINE_LIMIT: u64 = 15_700;
 /// outgrows the processor's cache and costs more than the system call that it saves.
 const LINE_KEYS: usize = 320;
 
+/// What memcached counts against its item limit, besides the key and the value.
+const ITEM_HEADER: usize = 59;
+
 pub(crate) struct Encoder {
     dialect: Dialect,
     origin: u64,
@@ -91,7 +94,7 @@ impl Encoder {
             op.sent = Sent::InLine;
             return;
         }
-        op.outcome = self.settle_unsent(&op.command);
+        op.outcome = self.settle_unsent(op);
         if op.outcome.is_none() {
             op.sent = match self.dialect.leases {
                 true => self.meta(op, out).unwrap_or_else(|| self.classic(op, out)),
@@ -100,23 +103,26 @@ impl Encoder {
         }
     }
 
-    fn settle_unsent(&self, command: &Command) -> Option<Outcome> {
-        let (len, limit) = (command.value_len(), self.dialect.item_limit);
-        if len > limit {
-            let message =
-                format!("the value is too large: {len} bytes, and the item limit is {limit}");
-            return Some(Err(Error::new(ErrorKind::TooLarge, message)));
-        }
-        let unsupported = |why| Some(Err(Error::new(ErrorKind::Unsupported, why)));
-        let compares = !matches!(
+    fn settle_unsent(&self, op: &Op) -> Option<Outcome> {
+        let command = &op.command;
+        let is_fragment = matches!(
             command,
             Command::Store {
                 mode: Mode::Append(_) | Mode::Prepend(_),
                 ..
             }
         );
+        let (len, limit) = (command.value_len(), self.dialect.item_limit);
+        // A fragment is not left for the server to judge, which would delete the value.
+        let overhead = usize::from(is_fragment) * (op.key.bytes().len() + ITEM_HEADER);
+        if len + overhead > limit {
+            let message =
+                format!("the value is too large: {len} bytes, and the item limit is {limit}");
+            return Some(Err(Error::new(ErrorKind::TooLarge, message)));
+        }
+        let unsupported = |why| Some(Err(Error::new(ErrorKind::Unsupported, why)));
         match command.token() {
-            Some(token) if token.cas == 0 && compares => {
+            Some(token) if token.cas == 0 && !is_fragment => {
                 return unsupported("the server has CAS disabled");
             }
             // Another server, or this one before a restart, may have issued the same number.
@@ -134,11 +140,23 @@ impl Encoder {
         }
     }
 
-    /// Stores and counters stay classic: `ms` deletes the old item when the value is too large.
+    /// Counters and most stores stay classic: `ms` deletes the old item when the value is too
+    /// large. Only `ms` can make an append depend on a token.
     fn meta(&mut self, op: &Op, out: &mut Outbox) -> Option<Sent> {
         let key = op.key.bytes();
         let opaque = self.opaque;
         match op.command {
+            Command::Store {
+                mode: mode @ (Mode::Append(token) | Mode::Prepend(token)),
+                ref raw,
+                ..
+            } => {
+                out.put(b"ms ").put(key).number(b" ", raw.bytes.len());
+                match mode {
+                    Mode::Append(_) => out.number(b" MA C", token.cas),
+                    _ => out.number(b" MP C", token.cas),
+                }
+            }
             Command::Get
             | Command::GetWithCas
             | Command::Store { .. }
@@ -169,14 +187,22 @@ impl Encoder {
                 .put(key),
             Command::Delete => out.put(b"md ").put(key),
             Command::DeleteIf(token) => out.put(b"md ").put(key).number(b" C", token.cas),
-            Command::Invalidate { exptime } => out.put(b"md ").put(key).number(b" I T", exptime),
+            Command::Invalidate { token, exptime } => {
+                out.put(b"md ").put(key).number(b" I C", token.cas);
+                match exptime {
+                    Some(exptime) => out.number(b" T", exptime),
+                    None => out,
+                }
+            }
             Command::InvalidateIf(token) => out.put(b"md ").put(key).number(b" I C", token.cas),
             Command::ReadCounter => out.put(b"ms ").put(key).number(b" 0 c T", EXPIRED),
         };
         out.number(b" O", opaque).put(b"\r\n");
-        if let Command::ReadCounter = op.command {
-            out.put(b"\r\n");
-        }
+        match &op.command {
+            Command::Store { raw, .. } => out.value(&raw.bytes).put(b"\r\n"),
+            Command::ReadCounter => out.put(b"\r\n"),
+            _ => out,
+        };
         self.opaque = opaque.wrapping_add(1);
         Some(Sent::Meta { opaque })
     }

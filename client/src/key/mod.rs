@@ -1,13 +1,19 @@
 //! Keys that are safe to put on the wire.
 
+mod hashed;
+
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
 
+pub(crate) use hashed::check_room_for_hash;
+
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_LEN: usize = 250;
+/// Each of these would end a key.
+const SEPARATORS: &[u8] = b" \r\n\0";
 
 /// Starts every key that the client stores for its own purposes.
 pub(crate) const OWN_PREFIX: &str = "memshard:own:";
@@ -23,17 +29,22 @@ impl Key {
     /// `prefix` has already passed [`check_prefix`].
     #[inline]
     pub fn new(prefix: &[u8], key: &[u8]) -> Result<Key> {
-        if key.is_empty() || prefix.len() + key.len() > MAX_LEN || !is_one_word(key) {
+        if !fits(prefix, key) {
             return Err(refusal("key", key, prefix.len()));
         }
+        Ok(Key::join(prefix, key))
+    }
+
+    #[inline]
+    fn join(prefix: &[u8], key: &[u8]) -> Key {
         let mut bytes = SmallVec::from_slice(if prefix.is_empty() { key } else { prefix });
         if !prefix.is_empty() {
             bytes.extend_from_slice(key);
         }
-        Ok(Key {
+        Key {
             bytes,
             prefix_len: prefix.len() as u8,
-        })
+        }
     }
 
     /// A key of the client's own; `name` is short and has no spaces.
@@ -60,6 +71,11 @@ impl Key {
     }
 }
 
+#[inline]
+fn fits(prefix: &[u8], key: &[u8]) -> bool {
+    !key.is_empty() && prefix.len() + key.len() <= MAX_LEN && is_one_word(key)
+}
+
 /// Checks a prefix that will follow `outer_len` bytes of other prefixes.
 pub(crate) fn check_prefix(prefix: &[u8], outer_len: usize) -> Result<()> {
     if outer_len + prefix.len() >= MAX_LEN || !is_one_word(prefix) {
@@ -73,7 +89,7 @@ pub(crate) fn check_prefix(prefix: &[u8], outer_len: usize) -> Result<()> {
 pub(crate) fn is_one_word(text: &[u8]) -> bool {
     // The first pass has no early exit, so that it vectorises.
     !text.iter().fold(false, |low, &byte| low | (byte <= b' '))
-        || !text.iter().any(|byte| b" \r\n\0".contains(byte))
+        || !text.iter().any(|byte| SEPARATORS.contains(byte))
 }
 
 #[cold]

@@ -1,0 +1,128 @@
+//! Numbers that the server changes in place.
+
+use super::FEW_ATTEMPTS;
+use crate::client::Client;
+use crate::connection::Deadline;
+use crate::error::Result;
+use crate::key::Key;
+use crate::server::{Found, Reply};
+use crate::ttl::Ttl;
+use crate::wire::{Command, Mode};
+
+impl Client {
+    /// Adds to a counter and returns the sum, or `None` if there is no counter. It wraps at 2⁶⁴.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// assert_eq!(cache.incr("visits", 1).await?, None);
+    /// cache.set("visits", 41, Ttl::secs(60)).await?;
+    /// assert_eq!(cache.incr("visits", 1).await?, Some(42));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The [common ones](Self#common-errors), and `Decode` if the value is no `u64`. A failure
+    /// leaves the counter in place.
+    ///
+    /// # Cancelling
+    ///
+    /// The call counts once or not at all, as it does when it fails.
+    pub async fn incr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
+        let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
+        self.count(&key, Command::Count { delta, down: false }, self.deadline())
+            .await
+    }
+
+    /// Subtracts from a counter and returns the rest, or `None` if there is no counter. It stops
+    /// at zero.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// cache.set("seats", 3, Ttl::secs(60)).await?;
+    /// assert_eq!(cache.decr("seats", 2).await?, Some(1));
+    /// assert_eq!(cache.decr("seats", 2).await?, Some(0));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`incr`](Self::incr).
+    ///
+    /// # Cancelling
+    ///
+    /// The call counts once or not at all.
+    pub async fn decr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
+        let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
+        self.count(&key, Command::Count { delta, down: true }, self.deadline())
+            .await
+    }
+
+    /// As [`incr`](Self::incr), but a missing counter starts from zero, with `ttl`. An existing
+    /// one keeps its lifetime.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let stub = memshard_stub::Stub::start().await?;
+    /// # let cache = memshard::Client::connect([stub.address()]).await?;
+    /// # use memshard::Ttl;
+    /// assert_eq!(cache.incr_or_create("requests", 1, Ttl::secs(60)).await?, 1);
+    /// assert_eq!(cache.incr_or_create("requests", 1, Ttl::secs(60)).await?, 2);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`incr`](Self::incr).
+    ///
+    /// # Cancelling
+    ///
+    /// The call counts once or not at all, and never leaves a counter without its `ttl`.
+    pub async fn incr_or_create(
+        &self,
+        key: impl AsRef<[u8]>,
+        delta: u64,
+        ttl: impl Into<Ttl>,
+    ) -> Result<u64> {
+        let (key, ttl) = (self.key(key)?, ttl.into());
+        let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
+        for _ in 0..FEW_ATTEMPTS {
+            if let Some(sum) = self
+                .count(&key, Command::Count { delta, down: false }, deadline)
+                .await?
+            {
+                return Ok(sum);
+            }
+            if self
+                .add_over_placeholder(&key, self.store_command(Mode::Add, delta, ttl)?, deadline)
+                .await?
+            {
+                return Ok(delta);
+            }
+        }
+        Err(self.contended(&key))
+    }
+
+    async fn count(&self, key: &Key, command: Command, deadline: Deadline) -> Result<Option<u64>> {
+        for _ in 0..FEW_ATTEMPTS {
+            match self.write(key.clone(), command.clone(), deadline).await? {
+                Reply::Number(number) => return Ok(Some(number)),
+                Reply::NotNumeric => {}
+                _ => return Ok(None),
+            }
+            let found = self.find(key, Command::GetItem, deadline).await?;
+            let Some(found) = found.filter(Found::is_current) else {
+                return Ok(None);
+            };
+            // If it is a number after all, it took a placeholder's place just now.
+            self.decode::<u64>(key, found.raw)?;
+        }
+        Err(self.contended(key))
+    }
+}
