@@ -90,6 +90,12 @@ impl<T> From<Results<T>> for Vec<T> {
     }
 }
 
+impl<T> FromIterator<T> for Results<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(answers: I) -> Results<T> {
+        Results(Vec::from_iter(answers))
+    }
+}
+
 impl<T> IntoIterator for Results<T> {
     type Item = T;
     type IntoIter = std::vec::IntoIter<T>;
