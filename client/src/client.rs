@@ -155,10 +155,18 @@ impl Client {
     /// Lets calls in flight finish, then ends every connection and task, for all handles. Later
     /// calls fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed).
     ///
-    /// Dropping the last handle ends them too, without waiting.
+    /// Dropping the last handle ends them too, without waiting. Nor does this wait inside the
+    /// loader of a [`fetch`](Self::fetch), which is itself a call in flight.
     pub async fn close(&self) {
         self.shared.discovery.lock().take();
-        self.shared.router.close().await;
+        let router = self.shared.router.clone();
+        if self.is_in_loader() {
+            router.refuse_new_calls();
+            let runtime = &self.shared.router.fleet.context.runtime;
+            runtime.spawn(async move { router.close().await });
+            return;
+        }
+        router.close().await;
     }
 
     /// Every verb starts here.

@@ -114,6 +114,14 @@ impl Error {
         self
     }
 
+    /// Names the key in the message.
+    #[cold]
+    pub(crate) fn about(mut self, key: &impl fmt::Display) -> Error {
+        let message = format!("key \"{key}\": {}", self.0.message);
+        Arc::make_mut(&mut self.0).message = message.into();
+        self
+    }
+
     pub(crate) fn with_effect(mut self, effect: Effect) -> Error {
         if self.0.effect != effect {
             Arc::make_mut(&mut self.0).effect = effect;

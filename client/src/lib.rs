@@ -68,4 +68,4 @@ pub use ttl::Ttl;
 #[cfg(feature = "serde")]
 pub use value::Json;
 pub use value::{Decode, Encode, Raw};
-pub use verbs::{Cas, FetchError, Freshness, Item, ServerReply};
+pub use verbs::{Cas, FetchError, Freshness, Item, Loaded, ServerReply};

@@ -31,6 +31,14 @@ pub struct ServerSnapshot {
     pub reconnects: u64,
     /// Keys whose write failed, and that are yet to be deleted.
     pub pending_deletes: usize,
+    /// Loaded values that were not stored, because their key changed during the load.
+    pub refused_fills: u64,
+    /// Loads that were started because another caller's was slow, or ended without a value.
+    pub takeovers: u64,
+    /// Stored values that a fetch could not decode, and reloaded.
+    pub undecodable_values: u64,
+    /// Loaded values that were too large to store.
+    pub oversized_values: u64,
     /// From the start of a call to its reply, over the last one to two minutes; `None` if there
     /// was no reply in that time.
     pub latency: Option<Latency>,
@@ -93,6 +101,9 @@ impl Client {
     /// `memshard_reconnects_total`. The gauges are `memshard_up`, `memshard_in_flight`,
     /// `memshard_pending_deletes` and `memshard_latency_seconds` (by `quantile`).
     ///
+    /// Fetches add the counters `memshard_refused_fills_total`, `memshard_takeovers_total`,
+    /// `memshard_undecodable_values_total` and `memshard_oversized_values_total`.
+    ///
     /// A server that has left is no longer updated; an idle timeout in the exporter drops it.
     #[cfg(feature = "metrics")]
     pub fn record_metrics(&self) {
@@ -104,6 +115,17 @@ impl Client {
             counter!("memshard_misses_total", "server" => server()).absolute(snapshot.misses);
             counter!("memshard_reconnects_total", "server" => server())
                 .absolute(snapshot.reconnects);
+            for (name, count) in [
+                ("memshard_refused_fills_total", snapshot.refused_fills),
+                ("memshard_takeovers_total", snapshot.takeovers),
+                (
+                    "memshard_undecodable_values_total",
+                    snapshot.undecodable_values,
+                ),
+                ("memshard_oversized_values_total", snapshot.oversized_values),
+            ] {
+                counter!(name, "server" => server()).absolute(count);
+            }
             for (kind, count) in &snapshot.errors {
                 counter!("memshard_errors_total", "server" => server(), "kind" => kind.name())
                     .absolute(*count);
@@ -134,6 +156,10 @@ impl ServerSnapshot {
             in_flight: 0,
             reconnects: 0,
             pending_deletes: 0,
+            refused_fills: 0,
+            takeovers: 0,
+            undecodable_values: 0,
+            oversized_values: 0,
             latency: None,
         }
     }
@@ -159,6 +185,10 @@ impl ServerSnapshot {
             in_flight: queues.iter().map(|queue| queue.in_flight()).sum(),
             reconnects: statistics.reconnects.load(Ordering::Relaxed),
             pending_deletes: server.state.pending_deletes.len(),
+            refused_fills: statistics.refused_fills.load(Ordering::Relaxed),
+            takeovers: statistics.takeovers.load(Ordering::Relaxed),
+            undecodable_values: statistics.undecodable_values.load(Ordering::Relaxed),
+            oversized_values: statistics.oversized_values.load(Ordering::Relaxed),
             latency: latency.map(|[p50, p90, p99, max]| Latency { p50, p90, p99, max }),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use memshard::{Client, ErrorKind, FetchError, Freshness, ServerState};
+use memshard::{Client, FetchError, Freshness, ServerState};
 use memshard_tests::{
     Backend, HOUR, ReservedPort, connect, eventually, in_time, on_both, until_state,
 };
@@ -23,7 +23,7 @@ on_both!(
     a_fetch_dropped_at_any_point_frees_its_lease,
     a_hung_loader_is_replaced_when_its_lease_ends,
     a_server_that_dies_during_the_load_fails_nobody,
-    an_empty_value_is_cached_and_a_wrong_type_is_an_error,
+    an_empty_value_is_cached,
 );
 
 /// Starts `each` fetches of `k` on every client. Their loaders count themselves.
@@ -79,6 +79,7 @@ async fn a_write_during_the_load_wins(backend: Backend) {
         load.finish("loaded").await;
         assert_eq!(text(&cache, "k").await, None);
     }
+    assert_eq!(cache.snapshot()[0].refused_fills, 4);
 }
 
 async fn a_fetch_after_a_write_does_not_join_the_earlier_load(backend: Backend) {
@@ -114,6 +115,7 @@ async fn a_waiter_takes_over_from_a_load_that_ends_badly(backend: Backend) {
             }
             assert_all_get(callers, "load 0").await;
             assert_eq!(loads.load(SeqCst), 1, "{ending}");
+            assert_eq!(clients[waiting].snapshot()[0].takeovers, 1);
             assert!(clients[0].delete("k").await.unwrap());
         }
     }
@@ -203,15 +205,9 @@ async fn with_the_cache_down_each_process_loads_once() {
     ));
 }
 
-async fn an_empty_value_is_cached_and_a_wrong_type_is_an_error(backend: Backend) {
+async fn an_empty_value_is_cached(backend: Backend) {
     let (_server, cache) = one_server(backend).await;
     assert_eq!(fetch_or(&cache, "k", long_lease(), "").await, "");
     assert_eq!(fetch_or(&cache, "k", long_lease(), "again").await, "");
     assert_eq!(text(&cache, "k").await.unwrap(), "");
-    let as_number = cache
-        .fetch("k", HOUR, || async { Ok::<_, Outage>(1u8) })
-        .await;
-    assert!(
-        matches!(as_number, Err(FetchError::Cache(error)) if error.kind() == ErrorKind::Decode)
-    );
 }

@@ -13,7 +13,7 @@ use crate::common::{
 
 on_both!(
     the_loader_gets_each_miss_once,
-    bad_keys_and_values_fail_alone,
+    a_bad_key_fails_alone_and_a_bad_value_is_reloaded,
     overlapping_batches_load_each_key_once,
     a_batch_loads_its_own_keys_before_it_waits,
     writes_during_the_load_win,
@@ -59,12 +59,12 @@ async fn the_loader_gets_each_miss_once(backend: Backend) {
     assert_eq!(echo(&cache, &[""; 0]).await, (vec![], vec![]));
 }
 
-async fn bad_keys_and_values_fail_alone(backend: Backend) {
+async fn a_bad_key_fails_alone_and_a_bad_value_is_reloaded(backend: Backend) {
     let (_server, cache) = one_server(backend).await;
     cache.set("word", "text", HOUR).await.unwrap();
     let loader = |missing| async move {
-        assert_eq!(missing, ["good"]);
-        Ok::<_, Outage>([("unasked", 1u8), ("good", 2)])
+        assert_eq!(missing, ["word", "good"]);
+        Ok::<_, Outage>([("unasked", 1u8), ("good", 2), ("word", 3)])
     };
     let found = cache
         .fetch_many(["bad key", "word", "good"], HOUR, loader)
@@ -77,11 +77,7 @@ async fn bad_keys_and_values_fail_alone(backend: Backend) {
     );
     assert_eq!(
         found,
-        [
-            Err(ErrorKind::InvalidKey),
-            Err(ErrorKind::Decode),
-            Ok(Some(2))
-        ]
+        [Err(ErrorKind::InvalidKey), Ok(Some(3)), Ok(Some(2))]
     );
     assert_eq!(text(&cache, "unasked").await, None);
 }

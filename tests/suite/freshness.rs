@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use memshard::{FetchError, Freshness, Ttl};
-use memshard_tests::{Backend, HOUR, connect, eventually, on_both};
+use memshard::{Freshness, Loaded, Ttl};
+use memshard_tests::{Backend, HOUR, connect, eventually, in_time, on_both};
+use tokio::sync::watch;
 
-use crate::common::{Load, Outage, assert_lives, fetch_or, long_lease, one_server, text};
+use crate::common::{Load, Outage, all_ok, assert_lives, fetch_or, long_lease, one_server, text};
 
 on_both!(
     one_caller_refreshes_while_the_rest_are_served,
@@ -15,6 +16,10 @@ on_both!(
     other_verbs_do_not_use_up_the_reload,
     a_write_during_a_reload_wins,
     an_invalidated_empty_value_is_reloaded,
+    a_hung_reload_is_taken_over,
+    a_reload_that_another_program_took_is_taken_over,
+    nobody_waits_for_a_reload_in_the_background,
+    a_batch_waits_only_for_its_misses,
 );
 
 const GRACE: Duration = Duration::from_secs(600);
@@ -74,10 +79,7 @@ async fn one_caller_reloads_an_invalidated_value(backend: Backend) {
     other.invalidate("k", GRACE).await.unwrap();
 
     let failing = Load::begin(&cache, "k", long_lease()).await;
-    assert!(matches!(
-        failing.end(Err(Outage)).await,
-        Err(FetchError::Load(Outage))
-    ));
+    assert_eq!(failing.end(Err(Outage)).await.unwrap(), "old");
     let reload = Load::begin(&cache, "k", long_lease()).await;
     for reader in [&cache, &other] {
         assert_eq!(
@@ -134,6 +136,82 @@ async fn an_invalidated_empty_value_is_reloaded(backend: Backend) {
     assert!(text(&cache, "k").await.is_none_or(|value| value.is_empty()));
     eventually("a reload", async || {
         fetch_or(&cache, "k", long_lease(), "new").await == "new"
+    })
+    .await;
+}
+
+async fn a_hung_reload_is_taken_over(backend: Backend) {
+    let (server, cache) = one_server(backend).await;
+    let other = connect([server.address()]).await;
+    let brief = Freshness::from(HOUR).lease(Duration::from_secs(1));
+    cache.set("k", "old", HOUR).await.unwrap();
+    cache.invalidate("k", GRACE).await.unwrap();
+    let hung = Load::begin(&cache, "k", brief).await;
+    eventually("a takeover", async || {
+        fetch_or(&other, "k", brief, "new").await == "new"
+    })
+    .await;
+    hung.finish("late").await;
+    assert_eq!(text(&cache, "k").await.unwrap(), "new");
+    assert_eq!(other.snapshot()[0].takeovers, 1);
+}
+
+async fn a_reload_that_another_program_took_is_taken_over(backend: Backend) {
+    let (server, cache) = one_server(backend).await;
+    cache.set("k", "old", HOUR).await.unwrap();
+    cache.invalidate("k", GRACE).await.unwrap();
+    assert!(server.raw().await.request("mg k t").await.contains('W'));
+    assert_eq!(fetch_or(&cache, "k", long_lease(), "new").await, "new");
+    assert_eq!(text(&cache, "k").await.unwrap(), "new");
+}
+
+async fn nobody_waits_for_a_reload_in_the_background(backend: Backend) {
+    let (server, reader) = one_server(backend).await;
+    for is_invalidated in [false, true] {
+        let cache = connect([server.address()]).await;
+        cache.set("k", "old", NEARLY_OVER).await.unwrap();
+        if is_invalidated {
+            cache.invalidate("k", GRACE).await.unwrap();
+        }
+        let (go, may_go) = watch::channel(false);
+        for value in ["new", "second load"] {
+            let mut may_go = may_go.clone();
+            let loader = move || async move {
+                may_go.wait_for(|go| *go).await.unwrap();
+                Ok::<_, Outage>(Loaded::new(value.to_owned()))
+            };
+            let fetched = in_time("the old value", cache.fetch_ahead("k", ahead(), loader)).await;
+            assert_eq!(fetched.unwrap().unwrap(), "old");
+        }
+        go.send_replace(true);
+        cache.close().await;
+        assert_eq!(text(&reader, "k").await.unwrap(), "new");
+        assert_lives(&reader, "k", 3600).await;
+    }
+    let failing = || async { Err::<Loaded<String>, _>(Outage) };
+    assert!(reader.fetch_ahead("miss", ahead(), failing).await.is_err());
+}
+
+async fn a_batch_waits_only_for_its_misses(backend: Backend) {
+    let (_server, cache) = one_server(backend).await;
+    cache.set("due", 1, NEARLY_OVER).await.unwrap();
+    cache.set("fresh", 1, HOUR).await.unwrap();
+    let (go, may_go) = watch::channel(false);
+    let loader = move |keys: Vec<&'static str>| {
+        let mut may_go = may_go.clone();
+        async move {
+            if keys != ["miss"] {
+                may_go.wait_for(|go| *go).await.unwrap();
+            }
+            Ok::<_, Outage>(keys.into_iter().map(|key| (key, Loaded::new(2))))
+        }
+    };
+    let fetch = cache.fetch_many_ahead(["fresh", "due", "miss"], ahead(), loader);
+    let found = in_time("the batch", fetch).await.unwrap();
+    assert_eq!(all_ok(found), [Some(1), Some(1), Some(2)]);
+    go.send_replace(true);
+    eventually("the reload", async || {
+        text(&cache, "due").await.unwrap() == "2"
     })
     .await;
 }

@@ -19,6 +19,7 @@ use crate::fleet::timing::LEASE;
 use crate::fleet::{Fleet, LiveView, Slot};
 use crate::key::Key;
 use crate::server::{Outcome, Reply, Server};
+use crate::value::is_absence;
 use crate::wire::{Command, Op, Token};
 
 /// Turns that a failed call gives to other tasks. A turn costs far less than a failed call.
@@ -301,7 +302,7 @@ impl Router {
             .is_some_and(|server| server.state.lost_leases.lock().remove(key))
     }
 
-    fn owner(&self, key: &Key) -> Option<Arc<Server>> {
+    pub fn owner(&self, key: &Key) -> Option<Arc<Server>> {
         let view = self.view();
         view.servers[view.owner(key).ok()?].clone()
     }
@@ -316,8 +317,12 @@ impl Router {
         self.calls.token()
     }
 
-    pub async fn close(&self) {
+    pub fn refuse_new_calls(&self) {
         self.calls.close();
+    }
+
+    pub async fn close(&self) {
+        self.refuse_new_calls();
         self.calls.wait().await;
         self.fleet.close().await;
     }
@@ -354,7 +359,10 @@ fn count(owner: &Server, command: &Command, outcome: &Outcome, counting: Countin
         Err(error) => statistics.count_error(error.kind()),
         Ok(Reply::Done) => {}
         Ok(reply) if is_lookup && counting == Counting::First => {
-            statistics.count_read(matches!(reply, Reply::Found(found) if !found.is_placeholder()));
+            // A cached absence answers only a fetch.
+            let is_fetch = matches!(command, Command::Lease { .. });
+            statistics.count_read(matches!(reply, Reply::Found(found)
+                if !found.is_placeholder() && (is_fetch || !is_absence(&found.raw))));
         }
         Ok(_) => {}
     }

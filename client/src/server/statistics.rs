@@ -17,6 +17,10 @@ pub(crate) struct Statistics {
     pub hits: AtomicU64,
     pub misses: AtomicU64,
     pub reconnects: AtomicU64,
+    pub refused_fills: AtomicU64,
+    pub takeovers: AtomicU64,
+    pub undecodable_values: AtomicU64,
+    pub oversized_values: AtomicU64,
     pub errors: Mutex<BTreeMap<ErrorKind, u64>>,
     pub latency: Mutex<Latencies>,
 }

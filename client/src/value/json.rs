@@ -34,7 +34,13 @@ impl<T: DeserializeOwned> Decode for Json<T> {
         serde_json::from_slice(&unflagged(raw)?)
             .map(Json)
             .map_err(|error| {
-                let what = if error.is_data() {
+                let message = error.to_string();
+                let what = if let Some((missing, _)) = message.split_once(" at line ")
+                    && missing.starts_with("missing field `")
+                {
+                    // This name comes from the type.
+                    &format!("has another shape ({missing})")
+                } else if error.is_data() {
                     "has another shape"
                 } else {
                     "is malformed"

@@ -1,5 +1,6 @@
 //! Turning Rust values into stored bytes and flags, and back.
 
+mod absence;
 #[cfg(feature = "serde")]
 mod json;
 mod packing;
@@ -7,6 +8,7 @@ mod plain;
 
 use bytes::Bytes;
 
+pub(crate) use absence::{ABSENCE, is_absence, looks_like_absence};
 #[cfg(feature = "serde")]
 pub use json::Json;
 pub(crate) use packing::{Packing, is_compressed};

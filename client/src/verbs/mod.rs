@@ -4,16 +4,14 @@ mod admin;
 mod conditional;
 mod fetch;
 mod key_locks;
-mod loading;
 mod read;
-mod running_loads;
 mod write;
 
 pub use admin::ServerReply;
-pub use fetch::{FetchError, Freshness};
+pub(crate) use fetch::RunningLoads;
+pub use fetch::{FetchError, Freshness, Loaded};
 pub(crate) use key_locks::KeyLocks;
 pub use read::{Cas, Item};
-pub(crate) use running_loads::RunningLoads;
 
 use crate::client::Client;
 use crate::connection::Deadline;
@@ -69,22 +67,26 @@ impl Client {
     }
 
     #[inline]
+    fn unpack<T: Decode>(&self, stored: Raw) -> Result<T> {
+        self.shared.packing.unpack(stored).and_then(value::decode)
+    }
+
+    #[inline]
     fn decode<T: Decode>(&self, key: &Key, stored: Raw) -> Result<T> {
-        let decoded = self.shared.packing.unpack(stored).and_then(value::decode);
-        decoded.map_err(|error| self.shared.router.attribute(key, error))
+        let router = &self.shared.router;
+        (self.unpack(stored)).map_err(|error| router.attribute(key, error.about(key)))
     }
 
     /// As [`decode`](Self::decode), but a value that `T` refuses is absent if it has upper flags.
-    /// Those are then most likely the stamp of a roster that has been lost.
+    /// Those are then most likely the stamp of a roster that has been lost. A cached absence is a
+    /// miss too.
     #[inline]
     fn decode_or_miss<T: Decode>(&self, key: &Key, stored: Raw) -> Result<Option<T>> {
+        if value::is_absence(&stored) {
+            return Ok(None);
+        }
         if stored.flags > VALUE_FLAGS && self.shared.router.fleet.may_meet_stamps {
-            return Ok(self
-                .shared
-                .packing
-                .unpack(stored)
-                .and_then(value::decode)
-                .ok());
+            return Ok(self.unpack(stored).ok());
         }
         self.decode(key, stored).map(Some)
     }

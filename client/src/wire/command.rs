@@ -14,6 +14,13 @@ pub(crate) struct Token {
     pub layout: u64,
 }
 
+impl Token {
+    /// Whether both name one version of an item, under whichever layouts they were read.
+    pub fn is_same_version(self, other: Token) -> bool {
+        (self.cas, self.origin) == (other.cas, other.origin)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
     Set,

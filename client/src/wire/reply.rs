@@ -2,7 +2,7 @@
 
 use super::Token;
 use crate::ttl::Ttl;
-use crate::value::Raw;
+use crate::value::{Raw, looks_like_absence};
 
 /// `L` stands for a lease that was won. On the wire that is a bare fact, `()`.
 pub(crate) enum Reply<L> {
@@ -46,10 +46,10 @@ impl<L> Found<L> {
         self.len == 0 && (self.leased || self.stale)
     }
 
-    /// Neither a placeholder nor invalidated.
+    /// A value: not a placeholder, a cached absence or invalidated.
     #[inline]
     pub fn is_current(&self) -> bool {
-        !self.stale && !self.is_placeholder()
+        !self.stale && !self.is_placeholder() && !looks_like_absence(&self.raw, self.len)
     }
 
     pub fn ttl(&self) -> Option<Ttl> {

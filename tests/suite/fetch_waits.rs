@@ -1,0 +1,269 @@
+//! How long callers wait when loads fail, crawl or hang. The paused clock makes the times exact.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use memshard::{Client, ErrorKind, Freshness, ServerState};
+use memshard_stub::Stub;
+use memshard_tests::{
+    Backend, HOUR, ServerOptions, Trace, connect, eventually, in_time, keys, on_both, until_state,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::common::{Load, Outage, clients, fetch_or, kind, long_lease, one_server, text};
+
+on_both!(
+    after_two_failures_every_waiter_loads_at_once,
+    a_slow_load_outlives_its_first_lease_and_is_stored,
+    a_loader_may_fetch_its_own_key,
+    a_loader_may_close_its_client,
+);
+
+const SECOND: Duration = Duration::from_secs(1);
+const FOREVER: Duration = Duration::from_secs(1_000_000);
+
+/// What a crowd of callers went through.
+struct Run {
+    loads: u32,
+    failures: usize,
+    longest_wait: Duration,
+}
+
+/// Fetches `k` from each client in turn, `gap` apart. `load` gives the time that the nth load
+/// takes, and the length of its value if it has one.
+async fn crowd(
+    clients: &[Client],
+    (callers, gap): (u32, Duration),
+    load: impl Fn(u32) -> (Duration, Option<usize>),
+) -> Run {
+    let loads = Cell::new(0);
+    let call = async |index: u32| {
+        sleep(gap * index).await;
+        let loader = || async {
+            let (time, len) = load(loads.replace(loads.get() + 1));
+            sleep(time).await;
+            len.map(|len| vec![b'x'; len]).ok_or(Outage)
+        };
+        let (cache, began) = (&clients[index as usize % clients.len()], Instant::now());
+        let failed = cache.fetch("k", HOUR, loader).await.is_err();
+        (failed, began.elapsed())
+    };
+    let calls = join_all((0..callers).map(call)).await;
+    Run {
+        loads: loads.get(),
+        failures: calls.iter().filter(|(failed, _)| *failed).count(),
+        longest_wait: calls.iter().map(|(_, wait)| *wait).max().unwrap(),
+    }
+}
+
+fn at_once(callers: u32) -> (u32, Duration) {
+    (callers, Duration::ZERO)
+}
+
+async fn processes(count: usize) -> (Stub, Vec<Client>) {
+    let stub = Stub::start().await.unwrap();
+    let clients = clients(&[stub.address()], count).await;
+    for cache in &clients {
+        text(cache, "warm").await;
+    }
+    (stub, clients)
+}
+
+#[track_caller]
+fn assert_within(wait: Duration, seconds: f64) {
+    assert!(wait.as_secs_f64() <= seconds, "waited {wait:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_loader_costs_three_load_times_at_most() {
+    for count in [1, 3, 30] {
+        let (_stub, clients) = processes(count).await;
+        for traffic in [at_once(30), (200, SECOND / 20)] {
+            let run = crowd(&clients, traffic, |_| (SECOND / 2, None)).await;
+            assert_eq!(run.failures, traffic.0 as usize);
+            assert_within(run.longest_wait, 2.0);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_failure_costs_one_more_load() {
+    let (_stub, clients) = processes(5).await;
+    let run = crowd(&clients, at_once(30), |nth| {
+        (SECOND, (nth > 0).then_some(1))
+    })
+    .await;
+    assert_eq!((run.loads, run.failures), (2, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_that_outlasts_its_lease_answers_everyone() {
+    for count in [1, 2, 6] {
+        let (_stub, clients) = processes(count).await;
+        let trace = Trace::start();
+        let run = crowd(&clients, at_once(6), |_| (SECOND * 12, Some(1))).await;
+        assert_eq!((run.loads, run.failures), (2, 0));
+        assert_within(run.longest_wait, 12.5);
+        assert_eq!(text(&clients[0], "k").await.unwrap(), "x");
+        let takeovers = clients.iter().map(|cache| cache.snapshot()[0].takeovers);
+        assert_eq!(takeovers.sum::<u64>(), 1);
+        assert!(trace.text().contains("taking over"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_of_many_leases_is_stored() {
+    let (_stub, clients) = processes(3).await;
+    for callers in [1, 6] {
+        let run = crowd(&clients, at_once(callers), |_| (SECOND * 45, Some(1))).await;
+        assert_within(run.longest_wait, 45.5);
+        let item = clients[0].get_item::<String>("k").await.unwrap().unwrap();
+        assert!(item.ttl.unwrap().remaining_secs().unwrap() > 3500);
+        clients[0].delete("k").await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_of_two_hung_loads_costs_a_lease() {
+    for (count, is_down) in [(1, false), (4, false), (1, true)] {
+        for (hangs, limit, loads) in [(0, 11.5, 1), (1, 21.5, 12)] {
+            let (stub, clients) = processes(count).await;
+            if is_down {
+                stub.cut();
+                until_state(&clients[0], 0, ServerState::Down).await;
+            }
+            let _hung = Load::begin(&clients[0], "k", HOUR.into()).await;
+            let time = |nth| if nth < hangs { FOREVER } else { SECOND };
+            let run = crowd(&clients, at_once(12), |nth| (time(nth), Some(1))).await;
+            assert_within(run.longest_wait, limit);
+            assert_eq!((run.loads, run.failures), (loads, 0));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_the_cache_down_a_failing_loader_forms_no_queue() {
+    let (stub, clients) = processes(1).await;
+    stub.cut();
+    until_state(&clients[0], 0, ServerState::Down).await;
+    for traffic in [at_once(30), (200, SECOND / 20)] {
+        let run = crowd(&clients, traffic, |_| (SECOND / 2, None)).await;
+        assert_within(run.longest_wait, 2.0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn processes_take_no_turns_at_a_value_that_is_too_large() {
+    let (stub, clients) = processes(6).await;
+    let trace = Trace::start();
+    // The first round has to find out.
+    for limit in [2.5, 1.5] {
+        let run = crowd(&clients, at_once(18), |_| (SECOND, Some(3 << 20))).await;
+        assert_eq!((run.loads, run.failures), (6, 0));
+        assert_within(run.longest_wait, limit);
+    }
+    assert_eq!(clients[0].snapshot()[0].oversized_values, 2);
+    let is_warning = |line: &str| line.contains("WARN") && line.contains("too large to store");
+    assert!(trace.text().lines().any(is_warning));
+    eventually("the lease to end", async || stub.peek("k").is_none()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn overlapping_batches_form_no_queue() {
+    let (_stub, clients) = processes(4).await;
+    for fails in [true, false] {
+        let call = async |index: usize| {
+            sleep(SECOND / 20 * index as u32).await;
+            let mut batch = keys(30);
+            fastrand::Rng::with_seed(index as u64).shuffle(&mut batch);
+            // No row exists, so that nothing is ever stored.
+            let loader = |_| async {
+                sleep(SECOND).await;
+                (!fails).then(Vec::<(&String, u8)>::new).ok_or(Outage)
+            };
+            let began = Instant::now();
+            let fetch = clients[index % 4].fetch_many(&batch[..10], HOUR, loader);
+            assert_eq!(fetch.await.is_err(), fails);
+            began.elapsed()
+        };
+        let waits = join_all((0..100).map(call)).await;
+        assert_within(waits.into_iter().max().unwrap(), 3.5);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn keeping_a_lease_leaves_a_newer_value_alone() {
+    let (stub, clients) = processes(2).await;
+    let load = Load::begin(&clients[0], "k", HOUR.into()).await;
+    clients[1].set("k", "written", HOUR).await.unwrap();
+    sleep(SECOND * 30).await;
+    load.finish("loaded").await;
+    assert!(stub.peek("k").unwrap().ttl.unwrap() > SECOND * 3500);
+}
+
+async fn after_two_failures_every_waiter_loads_at_once(backend: Backend) {
+    let server = backend.server().await;
+    let clients = clients(&[server.address()], 3).await;
+    let (started, running) = (Cell::new(0), Cell::new(0));
+    // Loads fail one at a time until some run side by side. A queue would never get there.
+    let loader = || async {
+        started.set(started.get() + 1);
+        running.set(running.get() + 1);
+        sleep(SECOND / 5).await;
+        let crowd = running.replace(running.get() - 1);
+        Err::<u8, _>(crowd)
+    };
+    let calls = clients.iter().cycle().take(30);
+    let failed = join_all(calls.map(|cache| cache.fetch("k", long_lease(), loader))).await;
+    let is_crowded = |it| matches!(it, &Err(memshard::FetchError::Load(crowd)) if crowd > 5);
+    assert!(failed.iter().any(is_crowded));
+    assert_eq!(started.get(), 30);
+}
+
+async fn a_slow_load_outlives_its_first_lease_and_is_stored(backend: Backend) {
+    let (server, cache) = one_server(backend).await;
+    let mut raw = server.raw().await;
+    let load = Load::begin(&cache, "k", Freshness::from(HOUR).lease(SECOND * 3)).await;
+    // An item that is stored now outlives the placeholder, unless that is renewed.
+    raw.request("set clock 0 4 1\r\nx").await;
+    eventually("a lease to pass", async || raw.get("clock").await.is_none()).await;
+    load.finish("slow").await;
+    assert_eq!(text(&cache, "k").await.unwrap(), "slow");
+}
+
+async fn a_loader_may_fetch_its_own_key(backend: Backend) {
+    for without_cas in [false, true] {
+        let options = ServerOptions {
+            without_cas,
+            ..ServerOptions::default()
+        };
+        let server = backend.server_with(options).await;
+        let clients = clients(&[server.address()], 2).await;
+        for (key, inner) in [("same", &clients[0]), ("other", &clients[1])] {
+            let innermost =
+                || async { Ok::<_, Outage>(fetch_or(inner, key, long_lease(), "a").await) };
+            let outer = || async {
+                let between = inner.fetch(format!("{key}:between"), HOUR, innermost);
+                between.await.map(|value| value + "b")
+            };
+            let fetched = clients[0].fetch(key, long_lease(), outer).await;
+            assert_eq!(fetched.unwrap(), "ab");
+        }
+        assert_eq!(text(&clients[0], "same").await.unwrap(), "ab");
+    }
+}
+
+async fn a_loader_may_close_its_client(backend: Backend) {
+    let (server, cache) = one_server(backend).await;
+    let loader = || async {
+        cache.close().await;
+        assert_eq!(kind(cache.get::<u8>("k").await), ErrorKind::Closed);
+        Ok::<_, Outage>(1)
+    };
+    let fetched = in_time("the fetch", cache.fetch("k", HOUR, loader)).await;
+    assert_eq!(fetched.unwrap(), 1);
+    in_time("closing to end", cache.close()).await;
+    let other = connect([server.address()]).await;
+    assert_eq!(text(&other, "k").await.unwrap(), "1");
+}
