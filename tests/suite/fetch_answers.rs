@@ -216,3 +216,18 @@ fn a_loaders_error_keeps_its_source() {
         assert!(error.source().unwrap().is::<std::fmt::Error>());
     }
 }
+
+/// A task may be spawned around a fetch whose value is not `Sync` and whose error is not `Send`.
+#[tokio::test]
+async fn a_fetch_asks_no_more_of_its_types_than_it_must() {
+    let (_server, cache) = one_server(Backend::Stub).await;
+    type Local = Box<dyn std::error::Error>;
+    let task = tokio::spawn(async move {
+        let one = || async { Ok::<_, Local>(Json(Cell::new(1))) };
+        let first = cache.fetch("a", HOUR, one).await.unwrap();
+        let two = |_| async { Ok::<_, Local>([("b", Json(Cell::new(2)))]) };
+        let mut second = all_ok(cache.fetch_many(["b"], HOUR, two).await.unwrap());
+        first.0.get() + second.remove(0).unwrap().0.get()
+    });
+    assert_eq!(task.await.unwrap(), 3);
+}

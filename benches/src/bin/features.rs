@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use memshard::{Builder, Bytes, Client, Drain, Json, Tls, Ttl};
+use memshard::{Builder, Bytes, Client, Drain, Json, Loaded, Tls, Ttl};
 use memshard_benches::{Caller, Cores, Figures, Servers, current_thread, median_by, run_callers};
 use memshard_tests::{HOUR, count_hits, keys, keys_on, store_all};
 
@@ -24,6 +24,7 @@ fn main() {
         }
         if runs("patterns") {
             patterns(&servers).await;
+            loaders(&servers).await;
         }
         if runs("tls") {
             tls().await;
@@ -200,6 +201,70 @@ async fn patterns(servers: &Servers) {
     row("delete".into(), &cache, |cache, key| async move {
         cache.delete(key).await.map(|_| 1).unwrap()
     })
+    .await;
+}
+
+/// Each kind of fetch, beside a get of the same keys.
+async fn loaders(servers: &Servers) {
+    const VALUE: Bytes = Bytes::from_static(&[b'x'; 100]);
+    let cache = client(Client::builder(), servers, "loader:").await;
+    store_all(&cache, &keys(KEYS), |key| format!("{key:100}")).await;
+    row("get, 100 B".into(), &cache, |cache, key| async move {
+        cache.get::<Bytes>(key).await.unwrap().map(|_| 1).unwrap()
+    })
+    .await;
+    let answers: [(_, _, fn() -> Loaded<Bytes>); 3] = [
+        ("hits", "", || Loaded::new(VALUE)),
+        ("cached absences", ":absent", || Loaded::absent(HOUR)),
+        ("uncached", ":uncached", || Loaded::new(VALUE).uncached()),
+    ];
+    for (kind, suffix, answer) in answers {
+        let load = move || async move { Ok::<_, String>(answer()) };
+        row(
+            format!("fetch_with, {kind}"),
+            &cache,
+            move |cache, key| async move {
+                cache
+                    .fetch_with(key + suffix, HOUR, load)
+                    .await
+                    .map(|_| 1)
+                    .unwrap()
+            },
+        )
+        .await;
+    }
+    let load = || async { Ok::<_, String>(Loaded::new(VALUE)) };
+    row("fetch_ahead, hits".into(), &cache, move |cache, key| async move {
+        cache.fetch_ahead(key, HOUR, load).await.map(|_| 1).unwrap()
+    })
+    .await;
+    let load = |keys: Vec<String>| async {
+        Ok::<_, String>(keys.into_iter().map(|key| (key, Loaded::new(VALUE))))
+    };
+    let batch = |key: String| (0..10).map(move |n| format!("{key}:{n}"));
+    row(
+        "fetch_many_with of 10, hits".into(),
+        &cache,
+        move |cache, key| async move {
+            cache
+                .fetch_many_with(batch(key), HOUR, load)
+                .await
+                .unwrap()
+                .len()
+        },
+    )
+    .await;
+    row(
+        "fetch_many_ahead of 10, hits".into(),
+        &cache,
+        move |cache, key| async move {
+            cache
+                .fetch_many_ahead(batch(key), HOUR, load)
+                .await
+                .unwrap()
+                .len()
+        },
+    )
     .await;
 }
 

@@ -54,6 +54,9 @@ impl<T: Decode> Loading<T> {
     pub async fn next_loads(&mut self) -> Vec<usize> {
         loop {
             self.ask().await;
+            if self.end_waits_for_last_load() {
+                self.ask().await;
+            }
             let positions = self.distinct_loads();
             if !positions.is_empty() {
                 // The first load runs beside those that the other keys wait for. Later ones add up.
@@ -107,6 +110,24 @@ impl<T: Decode> Loading<T> {
                 }
             }
         }
+    }
+
+    /// A load that has been two loads in coming takes the batch's waiting keys with it, or they
+    /// could need another after it. False if there are none.
+    fn end_waits_for_last_load(&mut self) -> bool {
+        let is_last = |it: &Slot<T>| matches!(it.state, State::Load(_)) && it.patience.is_used_up();
+        if !self.slots.iter().flatten().any(is_last) {
+            return false;
+        }
+        let mut has_ended = false;
+        for (_, slot) in numbered(&mut self.slots) {
+            if let State::Wait(_) = slot.state {
+                slot.patience.give_up();
+                slot.state = State::Ask(self.caller.freshness.lease_command());
+                has_ended = true;
+            }
+        }
+        has_ended
     }
 
     /// A key that a batch repeats is loaded once, and its other positions wait for that.

@@ -10,7 +10,7 @@ use crate::server::{Outcome, Reply};
 use crate::value::{Decode, Encode};
 
 /// A key that was no plain hit, with the server's answer if that has not been used up.
-type Miss = Box<(Key, Option<Outcome>)>;
+type Miss = (Key, Option<Outcome>);
 
 impl Client {
     /// Reads a value, and on a miss loads and stores it. One caller loads, across tasks and
@@ -62,7 +62,7 @@ impl Client {
         match self.first_look(key, &freshness).await? {
             Ok(hit) => Ok(hit),
             Err(miss) => {
-                let load = load(self.resume(miss, freshness, false), loader, Loaded::new);
+                let load = load(self.resume(*miss, freshness, false), loader, Loaded::new);
                 Ok(Box::pin(load).await?.ok_or_else(Error::closed)?)
             }
         }
@@ -104,7 +104,7 @@ impl Client {
         let _open = self.shared.router.hold_open();
         match self.first_look(key, &freshness).await? {
             Ok(hit) => Ok(Some(hit)),
-            Err(miss) => Box::pin(load(self.resume(miss, freshness, true), loader, |it| it)).await,
+            Err(miss) => Box::pin(load(self.resume(*miss, freshness, true), loader, |it| it)).await,
         }
     }
 
@@ -151,7 +151,7 @@ impl Client {
         let _open = self.shared.router.hold_open();
         match self.first_look(key, &freshness).await? {
             Ok(hit) => Ok(Some(hit)),
-            Err(miss) => Box::pin(load_ahead(self.resume(miss, freshness, true), loader)).await,
+            Err(miss) => Box::pin(load_ahead(self.resume(*miss, freshness, true), loader)).await,
         }
     }
 
@@ -161,7 +161,7 @@ impl Client {
         &self,
         key: Key,
         freshness: &Freshness,
-    ) -> impl Future<Output = Result<Result<T, Miss>>> {
+    ) -> impl Future<Output = Result<Result<T, Box<Miss>>>> {
         let interpret = move |key: &Key, outcome| match outcome {
             Ok(Reply::Found(found))
                 if found.lease.is_none()

@@ -34,6 +34,7 @@ pub(super) struct Patience {
     awaited: Vec<(LoadId, Instant)>,
     /// Loads of other keys that the caller's batch has run meanwhile.
     own_loads: usize,
+    has_given_up: bool,
 }
 
 impl Patience {
@@ -41,16 +42,25 @@ impl Patience {
     pub fn judge(&mut self, id: LoadId, began: Instant, now: Instant, lease: Duration) -> Verdict {
         let known = self.awaited.iter().find(|(awaited, _)| *awaited == id);
         let (since, is_new) = known.map_or((began, true), |(_, since)| (*since, false));
+        if self.has_given_up || (is_new && self.is_used_up()) {
+            return Verdict::GiveUp;
+        }
         if is_new {
-            if self.awaited.len() + self.own_loads >= LOADS_WAITED_FOR {
-                return Verdict::GiveUp;
-            }
             self.awaited.push((id, since));
         }
         match now < since + lease {
             true => Verdict::Wait { since, is_new },
             false => Verdict::Overdue,
         }
+    }
+
+    /// Whether it would wait for no further load.
+    pub fn is_used_up(&self) -> bool {
+        self.awaited.len() + self.own_loads >= LOADS_WAITED_FOR
+    }
+
+    pub fn give_up(&mut self) {
+        self.has_given_up = true;
     }
 
     pub fn count_own_load(&mut self) {
