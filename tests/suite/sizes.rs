@@ -73,6 +73,7 @@ async fn an_oversized_load_is_returned_and_frees_its_lease(backend: Backend) {
         let fetched = memshard_tests::in_time("the lease to be free", fetch).await;
         assert_eq!(fetched.unwrap().len(), len);
     }
+    assert_eq!(cache.snapshot()[0].oversized_values, 2);
 }
 
 /// A server refuses a value by its header, long before the client has written all of it.
