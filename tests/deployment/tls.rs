@@ -107,6 +107,25 @@ async fn another_ca_and_the_platform_roots_refuse_the_server() {
 
 #[tokio::test]
 #[ignore = "needs memcached"]
+async fn a_string_names_the_files_and_a_refusal_keeps_its_source() {
+    let ca = Authority::new("ours");
+    let server = ca.serve("cache.test", &["-o", "ssl_verify_mode=2"]).await;
+    let files = ca.files.path().display();
+    let string = format!(
+        "{}?tls_ca={files}/ssl_ca_cert&tls_cert={files}/ssl_chain_cert&tls_key={files}/ssl_key",
+        server.address()
+    );
+    let ready = async |string| patient().connect(string).await.unwrap().ready().await;
+    ready(format!("{string}&tls_server_name=cache.test"))
+        .await
+        .unwrap();
+    let error = ready(string).await.unwrap_err();
+    let source = std::error::Error::source(&error).unwrap().to_string();
+    assert!(source.starts_with("invalid peer certificate"), "{source}");
+}
+
+#[tokio::test]
+#[ignore = "needs memcached"]
 async fn the_name_in_the_certificate_must_match() {
     let ca = Authority::new("ours");
     let server = ca.serve("cache.test", &[]).await;

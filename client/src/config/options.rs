@@ -157,8 +157,8 @@ impl Config {
 
 impl Builder {
     /// Sets the options that `config` has, and leaves its servers aside.
-    /// [`connect`](Self::connect) does this itself, so it is needed only to override one of them
-    /// afterwards, or with [`discover`](Self::discover).
+    /// [`connect`](Self::connect) does this itself, so it is needed only for other servers, such as
+    /// those of your own [`discover`](Self::discover) source.
     ///
     /// # Errors
     ///
