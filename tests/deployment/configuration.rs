@@ -156,7 +156,7 @@ fn the_options_of_a_change_are_read() {
 #[test]
 fn strings_are_read_as_people_write_them() {
     for (string, servers) in [
-        ("MEMCACHED://a,b:1/?timeout=250ms&", "a:11211 b:1"),
+        ("MEMCACHED://a,b:1/?Timeout=250ms&", "a:11211 b:1"),
         ("memcache://x=a, y=[::1]:1 ? timeout = 250ms", "x y"),
         ("memcache:///run/m@1?timeout=250ms", "/run/m@1"),
         ("'a;b?timeout=250ms'", "a:11211 b:11211"),

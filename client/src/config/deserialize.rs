@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::options::{NAMES, invalid};
+use super::options::{NAMES, canonical, invalid};
 use super::{Config, IntoConfig, text};
 use crate::error::{Error, Result};
 
@@ -69,8 +69,10 @@ fn from_entries(entries: Vec<(String, Value)>) -> Result<Config> {
             Value::Text(text) => text,
             Value::Switch(switch) => switch.to_string(),
             Value::Number(number) => number.to_string(),
-            Value::List(servers) if matches!(&*name, "previous" | "next") => servers.join("\n"),
-            Value::Absent(()) if NAMES.contains(&&*name.replace('-', "_")) => continue,
+            Value::List(servers) if matches!(&*canonical(&name), "previous" | "next") => {
+                servers.join("\n")
+            }
+            Value::Absent(()) if NAMES.contains(&&*canonical(&name)) => continue,
             Value::Absent(()) => String::new(),
             Value::List(_) | Value::Other(_) => {
                 return Err(invalid(&name, "is not text, a switch or a whole number"));

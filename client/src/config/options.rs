@@ -19,7 +19,7 @@ macro_rules! options {
 
         impl Config {
             pub(super) fn set(&mut self, name: &str, value: &str) -> Result<()> {
-                match &*name.replace('-', "_") {
+                match &*canonical(name) {
                     $(stringify!($name) => fill(&mut self.$name, name, value, $read),)*
                     _ => Err(Error::config(format_args!(
                         "unknown option {}; choose from {}",
@@ -57,6 +57,10 @@ options! {
     tls_server_name: parsed,
     user: parsed,
     password: parsed,
+}
+
+pub(super) fn canonical(name: &str) -> String {
+    name.to_ascii_lowercase().replace('-', "_")
 }
 
 fn fill<T>(

@@ -9,7 +9,7 @@ use memshard_ring::{Address, Server, parse_servers};
 use percent_encoding::percent_decode_str;
 
 use super::Config;
-use super::options::{invalid, quoted};
+use super::options::{canonical, invalid, quoted};
 use crate::discovery::{ClusterConfig, Dns, Source};
 use crate::error::{Error, Result};
 
@@ -49,7 +49,7 @@ pub(super) fn read(text: &str) -> Result<Config> {
         let decoded = decode(value).ok_or_else(|| invalid(name, "is not UTF-8 once decoded"))?;
         config.set(name, &decoded)?;
         // Or a server that was put after the options would pass for a part of the last.
-        if value.contains(is_separator) && !LISTS.contains(&&*name.replace('-', "_")) {
+        if value.contains(is_separator) && !LISTS.contains(&&*canonical(name)) {
             let why = "has a comma, semicolon or space; put every server before the ?, and & between options";
             return Err(invalid(name, why));
         }
