@@ -15,13 +15,14 @@ pub struct Change {
 impl Change {
     /// A client that follows the roster and cannot change it.
     pub async fn observe(&self, builder: &Builder) -> Result<Client> {
+        // First, since a client writes to tell whether two addresses are one machine.
+        self.check_names()?;
         self.connect(builder.clone().passive(true)).await
     }
 
     /// Whether an owned fleet has yet to make this change. Any third layout is an error: a client
     /// that takes part would remove the servers that it lacks, without asking the other processes.
     pub fn is_pending(&self, observer: &Client) -> Result<bool> {
-        self.check_names()?;
         let in_force = observer.placement();
         if is_same_layout(&in_force, &self.to) {
             return Ok(false);
