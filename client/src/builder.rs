@@ -16,7 +16,7 @@ use crate::fleet::{Fleet, Options, build_placement};
 use crate::key::is_one_word;
 use crate::layout::{IntoLayout, Layout};
 use crate::net::{Credentials, Network};
-use crate::routing::Router;
+use crate::routing::{Failover, Router};
 use crate::value::Packing;
 
 const LONGEST: Duration = Duration::from_secs(30 * 24 * 60 * 60);
@@ -47,6 +47,7 @@ pub struct Builder {
     hash_tag: Option<HashTag>,
     source_ip: Option<IpAddr>,
     errors_as_misses: bool,
+    failover: Option<Duration>,
     fleet: String,
     shared: Option<bool>,
     passive: bool,
@@ -67,6 +68,7 @@ impl Default for Builder {
             hash_tag: None,
             source_ip: None,
             errors_as_misses: false,
+            failover: None,
             fleet: "default".into(),
             shared: None,
             passive: false,
@@ -94,7 +96,7 @@ impl Builder {
         self
     }
 
-    /// The deadline of a call, covering queueing, dialling and any retry. The default is one
+    /// The deadline of each command, covering queueing, dialling and any retry. The default is one
     /// second. A large value or batch gets the time again as long as it makes progress.
     pub fn timeout(mut self, timeout: Duration) -> Builder {
         self.network.timeout = timeout.min(LONGEST);
@@ -105,6 +107,17 @@ impl Builder {
     /// The failure is still counted and traced. Bad keys and undecodable values stay errors.
     pub fn errors_as_misses(mut self, enabled: bool) -> Builder {
         self.errors_as_misses = enabled;
+        self
+    }
+
+    /// Lets the other servers stand in for one that is down, so that its share of the reads does
+    /// not go to the database. That trades staleness for load: a read may then return a value that
+    /// was replaced up to `max_age` ago, which is whole seconds, from one to a day.
+    ///
+    /// It covers `get`, `set`, `delete`, `fetch` and their batches. Locks, counters and the other
+    /// verbs keep failing.
+    pub fn failover(mut self, max_age: Duration) -> Builder {
+        self.failover = Some(max_age);
         self
     }
 
@@ -288,6 +301,7 @@ impl Builder {
     }
 
     async fn start(self, layout: Layout) -> Result<Client> {
+        let failover = self.failover.map(Failover::new).transpose()?;
         let wanted = build_placement(layout, &self.scheme, self.hash_tag).await?;
         // The other lists take this one's scheme unless they name their own.
         let mut others = [None, None];
@@ -313,7 +327,7 @@ impl Builder {
             next,
         });
         Ok(Client::new(Shared {
-            router: Arc::new(Router::new(fleet.await?)),
+            router: Arc::new(Router::new(fleet.await?, failover)),
             discovery: Default::default(),
             packing: self.packing,
             errors_as_misses: self.errors_as_misses,

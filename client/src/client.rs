@@ -205,18 +205,21 @@ impl Client {
     /// Lets calls in flight finish, then ends every connection and task, for all handles. Later
     /// calls fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed).
     ///
+    /// Returns the failed writes that it could neither make up for nor pass on to other processes,
+    /// which may therefore still read the old values. They are also traced.
+    ///
     /// Dropping the last handle ends them too, without waiting. Nor does this wait inside the
     /// loader of a [`fetch`](Self::fetch), which is itself a call in flight.
-    pub async fn close(&self) {
+    pub async fn close(&self) -> Vec<crate::Unsent> {
         self.shared.discovery.lock().take();
         let router = self.shared.router.clone();
         if self.is_in_loader() {
             router.refuse_new_calls();
             let runtime = &self.shared.router.fleet.context.runtime;
             runtime.spawn(async move { router.close().await });
-            return;
+            return Vec::new();
         }
-        router.close().await;
+        router.close().await
     }
 
     /// Every verb starts here.

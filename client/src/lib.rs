@@ -97,6 +97,7 @@ pub use error::{BoxError, Effect, Error, ErrorKind, Result};
 pub use layout::{IntoLayout, Layout};
 #[cfg(feature = "tls")]
 pub use net::Tls;
+pub use server::Unsent;
 pub use snapshot::{Latency, ServerSnapshot, ServerState};
 pub use ttl::Ttl;
 #[cfg(feature = "serde")]

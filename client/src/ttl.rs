@@ -99,6 +99,16 @@ impl From<Duration> for Ttl {
     }
 }
 
+/// `exptime`, or `seconds` if that ends sooner.
+pub(crate) fn cap_exptime(exptime: u32, seconds: u32) -> u32 {
+    let left = match u64::from(exptime) {
+        0 => u64::MAX,
+        relative @ ..=LONGEST_RELATIVE => relative,
+        absolute => absolute.saturating_sub(unix_now().as_secs()),
+    };
+    Ttl::secs(left.min(seconds.into())).exptime()
+}
+
 pub(crate) fn whole_seconds(time: Duration) -> u64 {
     time.as_secs()
         .saturating_add(u64::from(time.subsec_nanos() > 0))

@@ -42,7 +42,8 @@
 //!
 //! A memshard client keeps one item on each server, `memshard:own:roster:FLEET`, and reads it every
 //! second. So that tests do not depend on when, [`Stub::item_count`] and [`Stub::take_commands`]
-//! leave it out, and a fault meets it only if [`When::key`] names it.
+//! leave it out, and a fault meets it only if [`When::key`] names it. The same goes for its
+//! notes of missed writes, `memshard:own:missed:…`.
 //!
 //! # Differences from memcached
 //!

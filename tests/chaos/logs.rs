@@ -19,8 +19,6 @@ const HEAD: &str = "head;";
 pub struct Log {
     issued: u64,
     acknowledged: Vec<u64>,
-    /// Under way, failed or cancelled. Such an update may be followed by a delete.
-    open_updates: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,16 +71,14 @@ async fn get(Caller { client, world, .. }: &Caller, log: &Item<Log>) {
         _ => return,
     };
     let lost = expected.iter().find(|number| !found.contains(number));
-    if let Some(lost) = lost.filter(|_| log.state.lock().open_updates == 0) {
+    if let Some(lost) = lost {
         log.assert_may_be_lost(world, &format!("lacks fragment {lost}"));
     }
 }
 
 async fn extend(Caller { client, world, .. }: &Caller, verb: Verb, log: &Item<Log>) {
-    let updates = usize::from(matches!(verb, Verb::Update));
     let number = {
         let mut state = log.state.lock();
-        state.open_updates += updates;
         state.issued += 1;
         state.issued
     };
@@ -97,9 +93,7 @@ async fn extend(Caller { client, world, .. }: &Caller, verb: Verb, log: &Item<Lo
     };
     if world.answer(name, began, result) == Some(true) {
         world.seen.note(Event::Fragment);
-        let mut state = log.state.lock();
-        state.open_updates -= updates;
-        state.acknowledged.push(number);
+        log.state.lock().acknowledged.push(number);
     }
 }
 

@@ -79,9 +79,8 @@ pub enum Kind {
     Set,
     Delete,
     Invalidate,
-    /// `replace` or `cas`.
     Replace,
-    /// `add` or `update`, whose failure says nothing of the old value.
+    /// `add`, `cas` or `update`, whose failure says nothing of the old value.
     Add,
 }
 

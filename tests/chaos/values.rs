@@ -225,7 +225,7 @@ async fn cas(caller: &Caller, key: usize) {
     read.check(&item.value, Sight::Current);
     // Long enough for another write to a hot key.
     tokio::time::sleep(Duration::from_millis(item.cas.number() % 4 * 5)).await;
-    let Some(write) = Write::begin(world, *id, key, Kind::Replace) else {
+    let Some(write) = Write::begin(world, *id, key, Kind::Add) else {
         return;
     };
     let result = client

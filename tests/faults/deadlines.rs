@@ -1,11 +1,11 @@
-//! One deadline for the whole call, whatever it waits for.
+//! One deadline for each command, whatever it waits for.
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use memshard::{Client, Effect, ErrorKind};
 use memshard_stub::{Fault, Stub, When};
-use memshard_tests::{HOUR, keys};
+use memshard_tests::{HOUR, Relay, keys};
 use tokio::time::{Instant, sleep};
 
 use crate::rig::*;
@@ -101,4 +101,37 @@ async fn a_time_out_says_whether_the_command_was_sent() {
     for error in [sent, unsent] {
         assert_eq!(error.server(), Some(&*stub.address()));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_command_of_a_verb_has_a_deadline_of_its_own() {
+    let stub = Stub::start().await.unwrap();
+    let link = Relay::start(stub.address()).await;
+    let client = client_within(Duration::from_secs(1), [link.address()]).await;
+    write(&client, "cart", "tea;").await;
+    link.delay(Duration::from_millis(600));
+    let add_milk = |cart: Option<String>| cart.unwrap_or_default() + "milk;";
+    assert_eq!(
+        client.update("cart", HOUR, add_milk).await.unwrap(),
+        "tea;milk;"
+    );
+    assert!(!client.add("cart", "other", HOUR).await.unwrap());
+    assert_eq!(client.incr_or_create("count", 2, HOUR).await.unwrap(), 2);
+}
+
+#[tokio::test]
+async fn a_pause_of_the_process_is_no_silence_of_the_server() {
+    let stub = Stub::start().await.unwrap();
+    let client = client_within(Duration::from_secs(1), [stub.address()]).await;
+    let held = stub.inject(stores_of("k"), Fault::Hold);
+    let sent = begin(client.set("k", "v", HOUR)).await;
+    held.fired().await;
+    let queued = begin(client.get::<String>("other")).await;
+    // This stops the client's runtime.
+    std::thread::sleep(Duration::from_millis(1200));
+    tokio::time::sleep(Duration::from_millis(30)).await;
+    held.release();
+    sent.await.unwrap();
+    queued.await.unwrap();
+    assert_eq!(client.snapshot()[0].reconnects, 0);
 }

@@ -1,7 +1,9 @@
 //! More failed writes than the client can remember one by one.
 
 use memshard_stub::Stub;
-use memshard_tests::{Backend, ServerOptions, TestServer, count_hits, keys, on_both, store_all};
+use memshard_tests::{
+    Backend, ServerOptions, TestServer, count_hits, keys, on_both, patient, store_all,
+};
 
 use crate::rejoin::{finds, key_per_look};
 use crate::rig::*;
@@ -14,9 +16,10 @@ on_both!(
     old_values_stay_hidden,
     old_values_stay_hidden_without_cas,
     new_values_show_after_a_restart,
+    an_owned_fleet_voids_the_server_and_starts_afresh,
 );
 
-/// A server whose link has healed after too many deletes failed.
+/// A server of a shared fleet, whose link has healed after too many deletes failed.
 struct Overflowed {
     rig: Relayed,
     /// The last of the failed keys that fitted, and all that did not.
@@ -29,7 +32,7 @@ impl Overflowed {
         let mut written = keys(REMEMBERED + FORGOTTEN + UNWRITTEN);
         let unwritten = written.split_off(REMEMBERED + FORGOTTEN);
         let overflowed = Overflowed {
-            rig: Relayed::to(server).await,
+            rig: Relayed::built(patient().shared(true), server).await,
             written: written.split_off(REMEMBERED - 500),
             unwritten,
         };
@@ -114,4 +117,24 @@ async fn new_values_show_after_a_restart(backend: Backend) {
     overflowed.rig.server.restart().await;
     read(&overflowed.rig.client, "warm").await;
     overflowed.assert_writable().await;
+}
+
+async fn an_owned_fleet_voids_the_server_and_starts_afresh(backend: Backend) {
+    let (rig, doomed) = (Relayed::start(backend).await, keys(REMEMBERED + FORGOTTEN));
+    let forgotten = &doomed[REMEMBERED..];
+    store_all(&rig.client, forgotten, own_value).await;
+    rig.cut().await;
+    let deleted = rig.client.delete_many(&doomed).await;
+    assert!(deleted.iter().all(Result::is_err));
+    rig.heal().await;
+    write(&rig.client, "warm", "again").await;
+    assert_eq!(
+        count_hits(&rig.client, &forgotten[..1000], own_value).await,
+        0
+    );
+    // A filter would delete these before their first use.
+    let other = memshard_tests::connect([rig.server.address()]).await;
+    store_all(&other, &forgotten[1000..], own_value).await;
+    assert_eq!(count_hits(&rig.client, forgotten, own_value).await, 1000);
+    rig.assert_never_flushed().await;
 }

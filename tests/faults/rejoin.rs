@@ -18,13 +18,12 @@ on_both!(
     a_cas_token_outlives_a_reconnect,
 );
 
-const OVERWRITES: [&str; 7] = [
+const OVERWRITES: [&str; 6] = [
     "set",
     "delete",
     "set_many",
     "delete_many",
     "replace",
-    "cas",
     "invalidate",
 ];
 const LOOKS: [&str; 10] = [
@@ -76,19 +75,17 @@ async fn a_failed_overwrite_hides_the_old_value_from_every_verb(backend: Backend
     for verb in OVERWRITES {
         for (key, look) in key_per_look(verb) {
             write(client, &key, "7").await;
-            let cas = client.get_item::<u64>(&key).await.unwrap().unwrap().cas;
-            cases.push((verb, key, look, cas));
+            cases.push((verb, key, look));
         }
     }
     rig.cut().await;
-    for (verb, key, _, cas) in &cases {
+    for (verb, key, _) in &cases {
         let failed = match *verb {
             "set" => client.set(key, 8, HOUR).await.is_err(),
             "delete" => client.delete(key).await.is_err(),
             "set_many" => client.set_many([(key, 8)], HOUR).await[0].is_err(),
             "delete_many" => client.delete_many([key]).await[0].is_err(),
             "replace" => client.replace(key, 8, HOUR).await.is_err(),
-            "cas" => client.cas(key, 8, HOUR, *cas).await.is_err(),
             _ => client
                 .invalidate(key, Duration::from_secs(60))
                 .await
@@ -101,7 +98,7 @@ async fn a_failed_overwrite_hides_the_old_value_from_every_verb(backend: Backend
     rig.relay.heal();
     rig.relay.delay(Duration::from_millis(20));
     memshard_tests::until_state(client, 0, memshard::ServerState::Up).await;
-    let looks = cases.iter().map(async |(_, key, look, _)| {
+    let looks = cases.iter().map(async |(_, key, look)| {
         assert!(!finds(client, look, key).await, "{key}");
     });
     futures_util::future::join_all(looks).await;
@@ -256,11 +253,13 @@ async fn a_write_that_fails_across_a_handover_hides_the_copy_too() {
     let (old, new) = (&stubs[0], &stubs[1]);
     let client = connect([old.address()]).await;
     write(&client, "k", "old").await;
-    let token = client.get_item::<String>("k").await.unwrap().unwrap().cas;
 
     let held = old.inject(stores_of("k"), Fault::Hold);
-    let overwrite = begin(client.cas("k", "new", HOUR, token)).await;
-    held.fired().await;
+    let mut overwrite = Box::pin(client.replace("k", "new", HOUR));
+    tokio::select! {
+        _ = &mut overwrite => panic!("the write is held"),
+        _ = held.fired() => {}
+    }
     old.cut();
     old.heal();
     // The write has failed, but its caller has not heard.

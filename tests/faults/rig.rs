@@ -3,9 +3,11 @@
 use std::pin::Pin;
 use std::time::Duration;
 
-use memshard::{Client, Effect, Error, ErrorKind, Layout, ServerState};
+use memshard::{Builder, Client, Effect, Error, ErrorKind, Layout, ServerState};
 use memshard_stub::{Stub, When};
-use memshard_tests::{Backend, HOUR, Relay, TestServer, connect, eventually, in_time, until_state};
+use memshard_tests::{
+    Backend, HOUR, Relay, TestServer, connect, eventually, in_time, patient, until_state,
+};
 
 /// A deadline that tests can afford to wait out. A busy machine may reach it by itself, so the
 /// calls that have to succeed go through [`read`] and [`write`].
@@ -42,11 +44,15 @@ impl Relayed {
     }
 
     pub async fn to(server: TestServer) -> Relayed {
+        Relayed::built(patient(), server).await
+    }
+
+    pub async fn built(builder: Builder, server: TestServer) -> Relayed {
         if let TestServer::Stub(stub) = &server {
             stub.record();
         }
         let relay = Relay::start(server.address()).await;
-        let client = connect([relay.address()]).await;
+        let client = builder.connect([relay.address()]).await.unwrap();
         read(&client, "warm").await;
         Relayed {
             server,

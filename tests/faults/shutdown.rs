@@ -115,7 +115,7 @@ async fn close_lets_calls_in_flight_finish() {
     assert_eq!(late.kind(), ErrorKind::Closed);
     held.release();
     let all = async { tokio::join!(get, batch, append, fetch, closing) };
-    let (get, batch, append, fetch, ()) = in_time("the calls", all).await;
+    let (get, batch, append, fetch, _) = in_time("the calls", all).await;
     assert_eq!(get.unwrap().as_deref(), Some("a"));
     assert!(batch.iter().all(Result::is_ok) && append.unwrap());
     assert_eq!(fetch.unwrap(), 7);

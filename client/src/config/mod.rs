@@ -66,6 +66,8 @@ pub struct Config {
     pub timeout: Option<Duration>,
     /// See [`Builder::errors_as_misses`].
     pub errors_as_misses: Option<bool>,
+    /// See [`Builder::failover`].
+    pub failover: Option<Duration>,
     /// See [`Builder::fleet`].
     pub fleet: Option<String>,
     /// See [`Builder::shared`].
@@ -117,6 +119,7 @@ impl Config {
             hash_tag: None,
             timeout: None,
             errors_as_misses: None,
+            failover: None,
             fleet: None,
             shared: None,
             passive: None,

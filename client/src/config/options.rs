@@ -37,6 +37,7 @@ options! {
     hash_tag: parsed,
     timeout: time,
     errors_as_misses: switch,
+    failover: time,
     fleet: parsed,
     shared: switch,
     passive: switch,
@@ -177,7 +178,7 @@ impl Builder {
             )*};
         }
         copy!(scheme, hash_tag, timeout, errors_as_misses, source_ip);
-        copy!(fleet, shared, passive, handover, damping);
+        copy!(fleet, shared, passive, handover, damping, failover);
         #[cfg(feature = "compression")]
         copy!(compress_above, decompression_limit);
         let layout = |servers: &[Server], scheme: &Option<Scheme>| Layout {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -51,6 +52,13 @@ impl Backlog {
                 .into_iter()
                 .for_each(|call| self.queue.fail(call, &error));
         }
+    }
+
+    /// Gives the unsent calls back the time for which this process has stood still.
+    pub fn postpone(&mut self, pause: Duration, now: Instant) {
+        let postpone = |call: &mut Call| call.postpone(pause, now + self.queue.peer.timeout);
+        self.calls.iter_mut().for_each(postpone);
+        self.queue.for_each_call(postpone);
     }
 
     pub fn fail_all(&mut self, error: &Error) {

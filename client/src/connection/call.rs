@@ -44,6 +44,11 @@ pub(super) struct Call {
 }
 
 impl Call {
+    /// Gives back the time of a pause, up to `latest`.
+    pub fn postpone(&mut self, pause: std::time::Duration, latest: Instant) {
+        self.deadline.at = latest.min(self.deadline.at + pause);
+    }
+
     #[inline]
     pub fn new(ops: Vec<Op>, deadline: Deadline, caller: Option<oneshot::Sender<Vec<Op>>>) -> Call {
         Call {

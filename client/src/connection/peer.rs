@@ -57,6 +57,12 @@ impl Peer {
         (self.timeout / 32).clamp(Duration::from_millis(1), Duration::from_millis(25))
     }
 
+    /// How long this process or its runtime has stood still, if a tick that was `due` is late
+    /// enough to show that. The server has had no chance to be heard meanwhile.
+    pub fn own_pause(&self, due: Instant, now: Instant) -> Option<Duration> {
+        Some(now.saturating_duration_since(due)).filter(|late| *late >= self.timeout / 4)
+    }
+
     /// Whether a server that has been silent this long counts as failed. It does a little early
     /// if a call has just expired, so that this caller's next call already fails fast.
     pub fn is_stall(&self, silence: Duration, call_expired: bool) -> bool {

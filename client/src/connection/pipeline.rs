@@ -331,6 +331,12 @@ impl Pipeline {
     /// Checks deadlines, and says whether the connection has just become suspect.
     fn tick(&mut self, backlog: &mut Backlog) -> Result<bool, End> {
         let now = Instant::now();
+        if let Some(pause) = self.peer.own_pause(self.timer.deadline(), now) {
+            self.last_progress = now.min(self.last_progress + pause);
+            let calls = self.in_flight.iter_mut();
+            calls.for_each(|call| call.postpone(pause, now + self.peer.timeout));
+            backlog.postpone(pause, now);
+        }
         let silence = now.saturating_duration_since(self.last_progress);
         if self.is_idle() {
             self.ticking = silence < self.peer.tick();

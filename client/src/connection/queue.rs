@@ -182,6 +182,10 @@ impl Queue {
         (!state.calls.is_empty(), state.closing)
     }
 
+    pub(super) fn for_each_call(&self, edit: impl Fn(&mut Call)) {
+        self.state.lock().calls.iter_mut().for_each(edit);
+    }
+
     pub(super) fn set_stuck(&self, stuck: bool) {
         let was_stuck = std::mem::replace(&mut self.state.lock().stuck, stuck);
         if stuck && !was_stuck {

@@ -272,7 +272,7 @@ impl<'a> Run<'a> {
             return Ok(Done::default());
         };
         if fate != Fate::Leftover && !self.view.is_shared() {
-            let mut call = Call::new(self.router, &key, self.router.deadline());
+            let mut call = Call::new(self.router, &key);
             call.tidy().await?;
             return Ok(Done {
                 moved: call.has_copied,

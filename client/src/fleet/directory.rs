@@ -74,6 +74,14 @@ impl Directory {
         self.running.values().flatten().filter_map(Weak::upgrade)
     }
 
+    /// A last attempt, before closing.
+    pub async fn send_pending_deletes(&self) {
+        let sending = self
+            .running()
+            .map(|it| async move { it.send_pending_deletes().await });
+        futures_util::future::join_all(sending).await;
+    }
+
     pub fn placement(&self, digest: u64) -> Option<Arc<Placement>> {
         self.placements.get(&digest)?.clone()
     }

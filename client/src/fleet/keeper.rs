@@ -10,19 +10,20 @@ use tokio::time::{Instant, sleep_until};
 
 use super::directory::Directory;
 use super::exchange::exchange;
+use super::missed::{self, MissedWrites, Names};
 use super::orders::{Inbox, Lists, Order};
 use super::polls::{Answer, Request};
 use super::published::{LiveView, Published};
-use super::roster::Roster;
+use super::roster::{Replacement, Roster};
 use super::rules::{Rules, Surroundings};
 use super::server_list::{Id, name_some};
 use super::view::{Basis, View};
 use crate::error::Result;
-use crate::key::Key;
 
 pub(super) struct Keeper {
     rules: Rules,
-    key: Key,
+    names: Arc<Names>,
+    missed_writes: MissedWrites,
     epoch: Instant,
     process: Process,
     /// The edition of the rules that the view was made from.
@@ -66,7 +67,7 @@ pub(super) enum End {
 impl Keeper {
     pub fn new(
         rules: Rules,
-        key: Key,
+        names: Arc<Names>,
         epoch: Instant,
         published: Arc<Published>,
         directory: Directory,
@@ -74,7 +75,8 @@ impl Keeper {
     ) -> Keeper {
         Keeper {
             rules,
-            key,
+            missed_writes: MissedWrites::new(names.clone()),
+            names,
             epoch,
             process: Process {
                 published,
@@ -111,12 +113,27 @@ impl Keeper {
                     Some(Order::Configure(lists, caller)) => {
                         configured = Some((caller, self.configure(lists).await));
                     }
-                    Some(Order::Close) => return End::Closed(self.process.directory),
-                    None => return End::Dropped,
+                    Some(Order::Close) => {
+                        self.process.directory.send_pending_deletes().await;
+                        self.missed_writes.pass_on_all(&published.view()).await;
+                        return End::Closed(self.process.directory);
+                    }
+                    None => {
+                        self.missed_writes.pass_on_all(&published.view()).await;
+                        return End::Dropped;
+                    }
                 },
                 Some((id, answer)) = self.exchanges.next() => {
                     self.hear_of_connections();
+                    if let Answer::Read { token, .. } = &answer {
+                        self.missed_writes.handle_token(&id, *token);
+                    }
                     self.rules.handle_answer(Instant::now(), &id, answer);
+                }
+                Some(findings) = self.missed_writes.finished() => {
+                    for (id, void) in findings.voids {
+                        self.rules.void(&id, void);
+                    }
                 }
                 () = published.wake_keeper.notified() => self.idle_since = both_clocks(),
                 () = sleep_until(wake) => {}
@@ -138,6 +155,22 @@ impl Keeper {
     fn hear_of_connections(&mut self) {
         if self.process.published.take_connection() {
             self.rules.handle_connection();
+            self.missed_writes.handle_connection();
+        }
+    }
+
+    /// When the poll began that calls may go by.
+    fn lease_start(&self) -> Option<Instant> {
+        let confirmed_at = self.rules.confirmed_at();
+        confirmed_at.filter(|_| !self.missed_writes.is_awaited())
+    }
+
+    /// A journal that has overflowed can start afresh once its server's items are void.
+    fn settle_overflows(&mut self) {
+        for (id, server, number) in missed::overflows(&self.process.published.view()) {
+            if !self.rules.is_passive() && self.rules.void(id, Replacement::void(number)) {
+                server.state.pending_deletes.forget_overflow(number);
+            }
         }
     }
 
@@ -149,13 +182,16 @@ impl Keeper {
             if let Some(moment) = self.process.published.take_demand() {
                 self.rules.handle_demand(moment);
             }
+            self.settle_overflows();
             let requests = self.rules.advance(Instant::now(), &self.process);
             requests.into_iter().for_each(|request| self.send(request));
             if self.edition == Some(self.rules.edition()) {
                 break;
             }
         }
-        self.process.published.renew(self.rules.confirmed_at());
+        let published = &self.process.published;
+        (self.missed_writes).advance(&published.view(), self.rules.history());
+        published.renew(self.lease_start());
         if self.rules.take_doubts() {
             self.process.published.doubts.notify_one();
         }
@@ -172,7 +208,7 @@ impl Keeper {
     fn send(&mut self, request: Request) {
         let (server, key) = (
             self.process.directory.server(&request.server).cloned(),
-            self.key.clone(),
+            self.names.roster.clone(),
         );
         self.exchanges.push(Box::pin(async move {
             let id = request.server.clone();
@@ -202,6 +238,7 @@ impl Keeper {
         let rules = &self.rules;
         (self.edition, self.idle_since) = (Some(rules.edition()), both_clocks());
         directory.retain(|id| rules.knows(id));
+        self.missed_writes.retain(|id| rules.knows(id));
         let own = Roster::new(lists.wanted.list.clone());
         let view = View::new(&Basis {
             roster: rules.roster().unwrap_or(&own),
@@ -216,7 +253,6 @@ impl Keeper {
         });
         earlier_views.retain(|view| view.strong_count() > 0);
         earlier_views.push(Arc::downgrade(&published.view.swap(Arc::new(view))));
-        published.renew(rules.confirmed_at());
         if let Some(in_force) = rules.roster().map(|roster| roster.history.in_force())
             && self
                 .traced
@@ -226,6 +262,7 @@ impl Keeper {
             let (layout, servers) = (in_force.number, name_some(in_force.list.ids()));
             tracing::info!(layout, servers, "changed servers");
         }
+        self.process.published.renew(self.lease_start());
     }
 }
 

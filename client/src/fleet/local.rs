@@ -57,19 +57,22 @@ impl Local {
         inbox.progress.send_replace(Progress::Done);
         loop {
             tokio::select! {
-                order = inbox.orders.recv() => match order? {
-                    Order::Configure(lists, caller) => {
-                        let _ = caller.send(self.configure(&lists.wanted, published).await);
-                    }
-                    Order::Close => return Some(self.directory),
-                },
-                // A server that comes back waits for such a write, which would otherwise land above
-                // its new cut-off. Calls that were routed just before reach their queues meanwhile.
-                () = sleep(Duration::from_millis(20)), if !self.leaving.is_empty() => {
-                    let now = Instant::now();
-                    self.leaving.retain(|(server, end)| now < *end && server.is_unsettled());
-                }
+                           order = inbox.orders.recv() => match order? {
+                               Order::Configure(lists, caller) => {
+                                   let _ = caller.send(self.configure(&lists.wanted, published).await);
+                               }
+                               Order::Close => {
+            self.directory.send_pending_deletes().await;
+            return Some(self.directory);
             }
+                           },
+                           // A server that comes back waits for such a write, which would otherwise land above
+                           // its new cut-off. Calls that were routed just before reach their queues meanwhile.
+                           () = sleep(Duration::from_millis(20)), if !self.leaving.is_empty() => {
+                               let now = Instant::now();
+                               self.leaving.retain(|(server, end)| now < *end && server.is_unsettled());
+                           }
+                       }
         }
     }
 

@@ -6,6 +6,7 @@
 //! - What calls go by: `dating`, `owners` and `view`.
 //! - The rules, which have no I/O and no clock: `polls`, `role`, `election`, `plan` and `rules`.
 //! - The task that runs them: `directory`, `exchange` and `keeper`; for a shared fleet, `local`.
+//! - `missed`, through which that task passes failed writes on to other processes.
 
 mod dating;
 mod directory;
@@ -14,6 +15,7 @@ mod exchange;
 mod format;
 mod keeper;
 mod local;
+mod missed;
 mod orders;
 mod owners;
 mod plan;
@@ -30,7 +32,6 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use memshard_ring::{HashTag, Placement, Scheme};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
@@ -47,16 +48,16 @@ pub(crate) use view::{Route, Trust, View};
 use self::directory::{Directory, Listed};
 use self::keeper::{End, Keeper};
 use self::local::Local;
+use self::missed::Names;
 use self::orders::{Inbox, Lists, Order};
 use self::plan::Settings;
 use self::roster::Roster;
 use self::rules::{Progress, Rules};
 use self::view::Basis;
 use crate::error::{Error, Result};
-use crate::key::Key;
 use crate::layout::Layout;
 use crate::net::Network;
-use crate::server::{Context, Server, unique_id};
+use crate::server::{Context, Server, Unsent, unique_id};
 
 /// How long building a client waits for the roster. After that its calls do the waiting.
 const FIRST_POLL: Duration = Duration::from_millis(750);
@@ -86,6 +87,7 @@ pub(crate) struct Fleet {
     lists: Mutex<Lists>,
     orders: mpsc::UnboundedSender<Order>,
     progress: watch::Receiver<Progress>,
+    unsent: Arc<OnceLock<Vec<Unsent>>>,
 }
 
 /// Builds on a blocking thread, since a large ring takes milliseconds.
@@ -178,7 +180,9 @@ impl Fleet {
             orders: inbox,
             progress: report,
         };
-        let key = Key::own(format_args!("roster:{}", options.name));
+        let names = Arc::new(Names::of_fleet(&options.name));
+        let unsent: Arc<OnceLock<Vec<Unsent>>> = Arc::default();
+        let to_report = unsent.clone();
         let (shared, first) = (published.clone(), lists.clone());
         let task = async move {
             let replaced = directory.compare(displaced).await;
@@ -193,7 +197,7 @@ impl Fleet {
                 );
                 rules.set_addresses(directory.addresses(), replaced.clone());
                 rules.configure(list_of(&first.wanted), first.next.as_ref().map(list_of));
-                let keeper = Keeper::new(rules, key, epoch, shared.clone(), directory, first);
+                let keeper = Keeper::new(rules, names, epoch, shared.clone(), directory, first);
                 keeper.run(&mut inbox).await
             };
             let closed = match end {
@@ -204,8 +208,8 @@ impl Fleet {
                     local.run(&shared, &mut inbox).await
                 }
             };
-            let servers: Vec<_> = closed.iter().flat_map(Directory::running).collect();
-            join_all(servers.iter().map(|server| server.close())).await;
+            let servers = closed.iter().flat_map(Directory::running);
+            to_report.get_or_init(|| servers.filter_map(|server| server.close()).collect());
             shared.news.notify_waiters();
         };
         context.tasks.spawn_on(task, &context.runtime);
@@ -216,6 +220,7 @@ impl Fleet {
             lists: Mutex::new(lists),
             orders,
             progress,
+            unsent,
         })
     }
 
@@ -273,12 +278,13 @@ impl Fleet {
         self.progress_past(&stages, LONGEST_CHANGE).await;
     }
 
-    /// Sends what can be sent of the pending deletes, and ends every connection.
-    pub async fn close(&self) {
+    /// Sends or passes on the pending deletes, ends every connection, and returns what is left.
+    pub async fn close(&self) -> Vec<Unsent> {
         // If the task has ended, so has the client.
         let _ = self.orders.send(Order::Close);
         self.context.tasks.close();
         self.context.tasks.wait().await;
+        self.unsent.get().cloned().unwrap_or_default()
     }
 }
 

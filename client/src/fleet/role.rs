@@ -16,7 +16,7 @@ pub(super) struct Config {
     pub known: BTreeSet<Id>,
     /// The hash of its address for each name.
     pub addresses: BTreeMap<Id, u32>,
-    /// Names that it has given another machine, until the roster says so.
+    /// Servers whose items it knows to be void, until the roster says so.
     pub replaced: BTreeMap<Id, Replacement>,
     /// Names that the fleet has given another machine, while it still has the old one.
     pub outdated: BTreeMap<Id, Replacement>,
@@ -77,7 +77,7 @@ impl Config {
     pub fn settle_replacements(&mut self, roster: &Roster) {
         let (history, in_use) = (&roster.history, servers_in_use(roster));
         self.replaced
-            .retain(|id, ours| in_use.contains(id) && history.replacement(id) != Some(*ours));
+            .retain(|id, ours| in_use.contains(id) && !history.records(id, *ours));
         let outdated = |(id, address): (&Id, &u32)| {
             let latest = history.replacement(id).filter(|it| it.from == *address)?;
             (in_use.contains(id) && !self.replaced.contains_key(id)).then(|| (id.clone(), latest))

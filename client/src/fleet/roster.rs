@@ -60,11 +60,25 @@ pub(crate) struct NumberedLayout {
     pub handover: Option<Handover>,
 }
 
-/// The hashes of a name's addresses before and after it was given another machine.
+/// The hashes of a name's addresses before and after it was given another machine. Two equal
+/// numbers say that a server has missed too many writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Replacement {
     pub from: u32,
     pub to: u32,
+}
+
+impl Replacement {
+    pub fn void(number: u32) -> Replacement {
+        Replacement {
+            from: number,
+            to: number,
+        }
+    }
+
+    fn is_void(self) -> bool {
+        self.from == self.to
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -181,8 +195,20 @@ impl History {
 
     /// The latest time that `id` was given another machine.
     pub fn replacement(&self, id: &Id) -> Option<Replacement> {
-        let mut layouts = self.layouts.iter().rev();
-        layouts.find_map(|layout| layout.replaced.get(id).copied())
+        self.replacements(id).find(|it| !it.is_void())
+    }
+
+    pub fn records(&self, id: &Id, replacement: Replacement) -> bool {
+        match replacement.is_void() {
+            true => self.replacements(id).any(|it| it == replacement),
+            false => self.replacement(id) == Some(replacement),
+        }
+    }
+
+    /// The latest first.
+    fn replacements(&self, id: &Id) -> impl Iterator<Item = Replacement> {
+        let layouts = self.layouts.iter().rev();
+        layouts.filter_map(|layout| layout.replaced.get(id).copied())
     }
 
     /// The servers that calls may need.

@@ -12,7 +12,7 @@ use super::format::Stored;
 use super::plan::{Circumstances, INSIST, Plan, Settings, plan, wait_at_stage};
 use super::polls::{Answer, Polls, Reach, Request};
 use super::role::{Config, Role};
-use super::roster::{Replacement, Roster, Stage};
+use super::roster::{History, Replacement, Roster, Stage};
 use super::server_list::{Id, ServerList, name_some};
 use super::timing::{FREEZE, LEASE, POLL};
 
@@ -156,6 +156,20 @@ impl Rules {
         }
         self.config.addresses = addresses;
         self.config.replaced.extend(replaced);
+    }
+
+    /// Has the roster void the items of a server that has missed too many writes, and does without
+    /// that server until then. Says whether they are void by now.
+    pub fn void(&mut self, id: &Id, void: Replacement) -> bool {
+        let Some(history) = self.history() else {
+            return false;
+        };
+        let is_done = history.records(id, void) || history.servers_in_use().all(|it| it != id);
+        if !is_done && !self.config.replaced.contains_key(id) {
+            self.config.replaced.insert(id.clone(), void);
+            self.review();
+        }
+        is_done
     }
 
     /// The digests of the roster's lists that this process has no scheme for.
@@ -498,6 +512,16 @@ impl Rules {
 
     pub fn roster(&self) -> Option<&Roster> {
         self.stored.as_ref().map(|stored| &stored.roster)
+    }
+
+    /// The fleet's, if this process goes by that.
+    pub fn history(&self) -> Option<&History> {
+        let roster = self.roster().filter(|_| !self.role.is_stranger)?;
+        Some(&roster.history)
+    }
+
+    pub fn is_passive(&self) -> bool {
+        self.settings.is_passive
     }
 
     /// When the latest poll began that confirms the roster.

@@ -25,7 +25,6 @@ const POLL_ALLOWANCE: Duration = Duration::from_secs(3);
 pub(crate) struct Call<'a, E: Environment> {
     pub(super) env: &'a E,
     pub(super) key: &'a Key,
-    deadline: Deadline,
     /// When it stops waiting for changes of the roster.
     patience: Instant,
     /// For a drain's report.
@@ -60,18 +59,24 @@ impl<S> Routed<S> {
 }
 
 impl<'a, E: Environment> Call<'a, E> {
-    pub fn new(env: &'a E, key: &'a Key, deadline: Deadline) -> Call<'a, E> {
+    pub fn new(env: &'a E, key: &'a Key) -> Call<'a, E> {
         Call {
             env,
             key,
-            deadline,
-            patience: deadline.at + LONGEST_CHANGE,
+            patience: env.now() + env.timeout() + LONGEST_CHANGE,
             has_copied: false,
             has_deleted_leftover: false,
         }
     }
 
-    /// A route that holds now. Waiting for one is not counted against the deadline.
+    /// Each command has its own, so that a slow server can still answer them all.
+    fn deadline(&self) -> Deadline {
+        let started = self.env.now();
+        let at = started + self.env.timeout();
+        Deadline { started, at }
+    }
+
+    /// A route that holds now.
     pub(super) async fn enter(&mut self) -> Result<Routed<E::Server>> {
         loop {
             let routed = self.confirmed(self.env.now(), SHORT_LEASE_AT_START).await?;
@@ -82,7 +87,7 @@ impl<'a, E: Environment> Call<'a, E> {
             let owner = routed.route.owner;
             if let Some(cutoffs) = routed.view.cutoffs(owner).filter(|it| it.is_due()) {
                 let server = self.server(&routed.view, owner)?;
-                let counter = self.env.read_counter(server, self.deadline).await;
+                let counter = self.env.read_counter(server, self.deadline()).await;
                 cutoffs.set(counter.map_err(|error| error.with_effect(Effect::NotSent))?);
             }
             return Ok(routed);
@@ -112,7 +117,6 @@ impl<'a, E: Environment> Call<'a, E> {
             .checked_sub(SHORT_LEASE_AT_START / 2)
             .unwrap_or(moment);
         let routed = env.watch(Some(poll_from), limit, check).await;
-        self.deadline.at = env.now() + env.timeout();
         routed.unwrap_or_else(|| Err(self.timed_out("the roster to be read")))
     }
 
@@ -148,7 +152,6 @@ impl<'a, E: Environment> Call<'a, E> {
             .env
             .watch(Some(self.env.now()), self.patience, check)
             .await;
-        self.deadline.at = self.env.now() + self.env.timeout();
         let in_time = changed.filter(|()| self.env.now() < self.patience);
         in_time.ok_or_else(|| self.timed_out("a change of servers"))
     }
@@ -170,7 +173,7 @@ impl<'a, E: Environment> Call<'a, E> {
         let server = self.server(&routed.view, routed.route.owner)?;
         routed.view.date(&mut command);
         self.env
-            .call(server, self.key, command, self.deadline)
+            .call(server, self.key, command, self.deadline())
             .await
     }
 
@@ -183,9 +186,9 @@ impl<'a, E: Environment> Call<'a, E> {
         command: Command,
         for_read: bool,
     ) -> Outcome {
-        let mut deadline = self.deadline;
+        let mut deadline = self.deadline();
         if for_read {
-            deadline.at = deadline.at.min(self.env.now() + self.env.timeout() / 4);
+            deadline.at = deadline.started + self.env.timeout() / 4;
         }
         self.env
             .call(self.server(view, slot)?, self.key, command, deadline)

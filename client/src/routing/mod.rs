@@ -3,10 +3,12 @@
 //! `router` sends the ops that need one command, singly or in batches. An op whose key has moved,
 //! or whose view has run out, goes through the steps in `read` or `write`, which build on `copy`
 //! and `call`. Those do their I/O through an `environment`, so that a simulation can run them too.
+//! An op whose owner is down may then go through `failover`.
 
 mod call;
 mod copy;
 mod environment;
+mod failover;
 mod read;
 mod router;
 mod write;
@@ -14,5 +16,6 @@ mod write;
 #[cfg(any(test, feature = "drain"))]
 pub(crate) use call::Call;
 pub(crate) use environment::Environment;
+pub(crate) use failover::Failover;
 pub(crate) use router::{Counting, Router};
 pub(crate) use write::Unfinished;

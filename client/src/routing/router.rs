@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 
 use super::call::{Call, Routed};
 use super::environment::Environment;
+use super::failover::Failover;
 use super::read;
 use super::write::{self, Unfinished};
 use crate::connection::Deadline;
@@ -18,7 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fleet::timing::LEASE;
 use crate::fleet::{Fleet, LiveView, Slot};
 use crate::key::Key;
-use crate::server::{Outcome, Reply, Server};
+use crate::server::{Outcome, Reply, Server, Unsent};
 use crate::value::is_absence;
 use crate::wire::{Command, Op, Token};
 
@@ -29,6 +30,7 @@ const STEPS_AT_ONCE: usize = 1024;
 
 pub(crate) struct Router {
     pub fleet: Fleet,
+    failover: Option<Failover>,
     /// Calls of several steps hold a token, so that closing can wait for them.
     calls: TaskTracker,
 }
@@ -49,9 +51,10 @@ struct Rest<'r> {
 }
 
 impl Router {
-    pub fn new(fleet: Fleet) -> Router {
+    pub fn new(fleet: Fleet, failover: Option<Failover>) -> Router {
         Router {
             fleet,
+            failover,
             calls: TaskTracker::new(),
         }
     }
@@ -71,12 +74,21 @@ impl Router {
         mut answer: impl FnMut(&Op, Outcome),
     ) {
         let (view, mut rest, mut failed) = (self.view(), Vec::new(), false);
-        let mut report = |op: &Op, owner: Option<&Server>, outcome: Outcome| {
+        let mut conclude = |op: &Op, server: Option<&Server>, outcome: Outcome| {
             failed |= outcome.is_err();
-            owner.inspect(|owner| count(owner, &op.command, &outcome, counting));
+            server.inspect(|server| count(server, &op.command, &outcome, counting));
             answer(op, outcome);
         };
-        let is_batch = ops.len() > 1;
+        let mut diverted = Vec::new();
+        let mut report = |op: &Op, owner: Option<&Server>, outcome: Outcome| match (outcome, owner)
+        {
+            (Err(error), Some(owner)) if self.diverts(op, owner) => {
+                owner.state.statistics.count_error(error.kind());
+                let again = Op::at(op.position, op.key.clone(), op.command.clone());
+                diverted.push((again, error));
+            }
+            (outcome, _) => conclude(op, owner, outcome),
+        };
         let direct = match &mut ops[..] {
             [op] if view.covers(deadline.started, LEASE) => direct_server(&view, op),
             _ => None,
@@ -94,8 +106,11 @@ impl Router {
         drop(view);
         if !rest.is_empty() {
             let _open = self.hold_open();
-            let deadline = (!is_batch).then_some(deadline);
-            Box::pin(self.run_steps(rest, deadline, &mut report)).await;
+            Box::pin(self.run_steps(rest, &mut report)).await;
+        }
+        if let Some(failover) = self.failover.filter(|_| !diverted.is_empty()) {
+            let _open = self.hold_open();
+            Box::pin(failover.run(&self.view(), diverted, conclude)).await;
         }
         if failed {
             // Calls to a down server never wait, so a loop of them would starve the runtime.
@@ -105,9 +120,15 @@ impl Router {
         }
     }
 
+    /// Whether a stand-in gets `op`, which has failed.
+    #[cold]
+    fn diverts(&self, op: &Op, owner: &Server) -> bool {
+        self.failover.is_some() && Failover::covers(&op.command) && owner.refusal().is_some()
+    }
+
     #[inline]
-    pub async fn run_one(&self, key: Key, command: Command, deadline: Deadline) -> Outcome {
-        self.run_then(key, command, deadline, |_, outcome| outcome)
+    pub async fn run_one(&self, key: Key, command: Command) -> Outcome {
+        self.run_then(key, command, self.deadline(), |_, outcome| outcome)
             .await
     }
 
@@ -226,11 +247,9 @@ impl Router {
         }
     }
 
-    /// Each key of a batch gets a deadline of its own, since it may wait for its turn.
     async fn run_steps(
         &self,
         mut rest: Vec<Rest<'_>>,
-        deadline: Option<Deadline>,
         report: &mut impl FnMut(&Op, Option<&Server>, Outcome),
     ) {
         let mut done = |(op, outcome): (Op, Outcome)| {
@@ -242,8 +261,9 @@ impl Router {
                 outcome,
             );
         };
-        if let Some(only) = rest.pop_if(|_| deadline.is_some()) {
-            return done(self.steps(only, deadline).await);
+        let is_single = rest.len() == 1;
+        if let Some(only) = rest.pop_if(|_| is_single) {
+            return done(self.steps(only).await);
         }
         while !rest.is_empty() {
             // Two writes to one key keep their order.
@@ -251,7 +271,7 @@ impl Router {
             let is_first = |it: &Rest| it.op.command.is_read() || written.insert(it.op.key.clone());
             let wave: Vec<Rest>;
             (wave, rest) = rest.into_iter().partition(is_first);
-            let steps: Vec<_> = wave.into_iter().map(|it| self.steps(it, None)).collect();
+            let steps: Vec<_> = wave.into_iter().map(|it| self.steps(it)).collect();
             let mut running = stream::iter(steps).buffer_unordered(STEPS_AT_ONCE);
             while let Some(finished) = running.next().await {
                 done(finished);
@@ -259,14 +279,14 @@ impl Router {
         }
     }
 
-    async fn steps(&self, rest: Rest<'_>, deadline: Option<Deadline>) -> (Op, Outcome) {
+    async fn steps(&self, rest: Rest<'_>) -> (Op, Outcome) {
         let Rest {
             op,
             sent,
             unfinished,
         } = rest;
         unfinished.finish();
-        let mut call = Call::new(self, &op.key, deadline.unwrap_or_else(|| self.deadline()));
+        let mut call = Call::new(self, &op.key);
         let mut command = op.command.clone();
         let sent =
             sent.and_then(|(view, reply, at)| Some((Routed::new(view, &op.key).ok()?, reply, at)));
@@ -321,10 +341,10 @@ impl Router {
         self.calls.close();
     }
 
-    pub async fn close(&self) {
+    pub async fn close(&self) -> Vec<Unsent> {
         self.refuse_new_calls();
         self.calls.wait().await;
-        self.fleet.close().await;
+        self.fleet.close().await
     }
 }
 

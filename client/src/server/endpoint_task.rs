@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use memshard_ring::Picker;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::fence::Fence;
 use super::state::State;
@@ -114,7 +114,10 @@ impl EndpointTask {
         };
         self.health.mark_down(&error);
         self.backlog.fail_all(&error);
+        let dial_now = self.state.dial_now.notified();
+        self.state.dialled.notify_waiters();
         tokio::select! {
+            () = dial_now => true,
             () = sleep(self.health.backoff(&error)) => true,
             () = finished(&self.backlog) => false,
         }
@@ -123,7 +126,7 @@ impl EndpointTask {
     /// Dials, expiring the calls that wait meanwhile. `None` if the client has closed.
     async fn open(&mut self) -> Option<Result<Opened>> {
         let peer = self.backlog.queue.peer.clone();
-        let began = Instant::now();
+        let mut began = Instant::now();
         let mut opening = pin!(async {
             let opened = self.dialer.open().await?;
             if let Some(fence) = self.fence.take() {
@@ -132,11 +135,16 @@ impl EndpointTask {
             Ok(opened)
         });
         loop {
+            let due = Instant::now() + peer.tick();
             tokio::select! {
                 biased;
                 opened = &mut opening => return Some(opened),
                 () = finished(&self.backlog) => return None,
-                () = sleep(peer.tick()) => {}
+                () = sleep_until(due) => {}
+            }
+            if let Some(pause) = peer.own_pause(due, Instant::now()) {
+                began += pause;
+                self.backlog.postpone(pause, Instant::now());
             }
             let waited = began.elapsed();
             self.backlog
@@ -169,6 +177,7 @@ impl EndpointTask {
             !is_first || self.health.down_since.is_some(),
         );
         self.health.mark_up();
+        state.dialled.notify_waiters();
         state.pending_deletes.work.notify_one();
         let peer = self.backlog.queue.peer.clone();
         Pipeline::new(opened.stream, opened.dialect, state.origin(), peer)

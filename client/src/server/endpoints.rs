@@ -1,7 +1,7 @@
 //! The ways in to a server. An op passes only once its key has no pending delete, and those are
 //! also sent in the background, for the sake of other processes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use memshard_ring::Picker;
 use tokio::time::{sleep, timeout_at};
 
 use super::cancelled::{CancelledCount, CancelledWrites, Unqueued};
-use super::pending_deletes::Standing;
+use super::pending_deletes::{Standing, receipt};
 use super::state::State;
 use crate::connection::{Deadline, Peer, Queue};
 use crate::error::{Effect, Error, ErrorKind};
@@ -188,6 +188,24 @@ impl Endpoints {
         }
     }
 
+    /// Those of `batches` that have a receipt on this server.
+    pub async fn receipts(
+        &self,
+        batches: impl IntoIterator<Item = u64>,
+        deadline: Deadline,
+    ) -> HashSet<u64> {
+        let batches = Vec::from_iter(batches);
+        if batches.is_empty() {
+            return HashSet::new();
+        }
+        let reads = batches.iter().map(|id| Op::new(receipt(*id), Command::Get));
+        let answers = batches
+            .iter()
+            .zip(self.send(reads.collect(), deadline).await);
+        let found = answers.filter(|(_, op)| matches!(op.outcome, Some(Ok(Reply::Found(_)))));
+        found.map(|(id, _)| *id).collect()
+    }
+
     /// Deletes those of `keys` that are still dirty, and returns the failures.
     async fn clean(&self, keys: Vec<Key>, deadline: Deadline) -> HashMap<Key, Error> {
         let pending = &self.state.pending_deletes;
@@ -198,6 +216,9 @@ impl Endpoints {
             );
             return keys.into_iter().map(|key| (key, error.clone())).collect();
         };
+        // Another process may have deleted a key, and stored a value or taken a lock there since.
+        let done = self.receipts(pending.batches(&keys), deadline).await;
+        pending.carried_out(&keys, &done);
         let mut failures = HashMap::new();
         let (ops, stamps): (Vec<Op>, Vec<u64>) = keys
             .into_iter()

@@ -9,6 +9,7 @@ mod pending_deletes;
 mod state;
 mod statistics;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -19,6 +20,8 @@ use tokio::task::AbortHandle;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use lease::{Found, Lease, Outcome, Reply};
+pub use pending_deletes::Unsent;
+pub(crate) use pending_deletes::{Batch, receipt};
 pub(crate) use state::{OnReconnect, unique_id};
 
 use self::endpoint_task::EndpointTask;
@@ -270,10 +273,39 @@ impl Server {
         }))
     }
 
-    /// Deletes what it still can of the dirty keys, then lets the connections finish.
-    pub async fn close(&self) {
+    /// Those of `batches` that some process has carried out on this server.
+    pub async fn receipts(&self, batches: impl Iterator<Item = u64>) -> HashSet<u64> {
+        self.endpoints.receipts(batches, self.deadline()).await
+    }
+
+    /// Deletes what it can of the dirty keys. If the server is down, it is dialled once more.
+    pub async fn send_pending_deletes(&self) {
+        let dialling = async {
+            // The first may have begun before the server was back.
+            for _ in 0..2 * self.queues().len() {
+                let dialled = self.state.dialled.notified();
+                if self.refusal().is_none() || self.state.pending_deletes.is_clean() {
+                    return;
+                }
+                self.state.dial_now.notify_waiters();
+                dialled.await;
+            }
+        };
+        let _ = tokio::time::timeout_at(self.deadline().at, dialling).await;
         while self.endpoints.clean_some().await == Some(true) {}
+    }
+
+    /// Lets the connections finish, and returns the dirty keys that no other process knows of.
+    pub fn close(&self) -> Option<Unsent> {
         self.shut();
+        let unsent = self.state.pending_deletes.unsent(&self.name)?;
+        tracing::warn!(
+            server = unsent.server,
+            keys = unsent.keys.len(),
+            is_complete = unsent.is_complete,
+            "closed with failed writes whose old values other processes may still read"
+        );
+        Some(unsent)
     }
 
     fn shut(&self) {

@@ -1,5 +1,7 @@
 //! The keys of one server whose stored value may be out of date, because a write failed.
 
+mod passing;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -8,6 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+pub use self::passing::Unsent;
+pub(crate) use self::passing::{Batch, receipt};
+
+use super::state::unique_id;
 use crate::key::Key;
 
 /// Keys remembered exactly. Further ones go into the filter.
@@ -21,6 +27,8 @@ pub(crate) struct PendingDeletes {
     state: Mutex<State>,
     len: AtomicUsize,
     overflowed: AtomicBool,
+    /// There may be keys that other processes have not been told of.
+    has_unpassed: AtomicBool,
     /// Signalled when there may be something to clean.
     pub work: Notify,
 }
@@ -30,6 +38,8 @@ struct State {
     keys: HashMap<Key, Entry>,
     clock: u64,
     overflow: Option<Overflow>,
+    /// Some entries may be in a batch, and so can make room.
+    has_passed: bool,
 }
 
 #[derive(Default)]
@@ -37,6 +47,10 @@ struct Entry {
     /// A delete that began before this moment does not clean the key.
     recorded: u64,
     pins: usize,
+    /// The batch in which it was passed on to other processes.
+    batch: Option<u64>,
+    /// A value was sent, which may arrive after another process's delete.
+    is_sent: bool,
 }
 
 /// A Bloom filter of the keys that did not fit. Each is deleted before its next use.
@@ -46,6 +60,33 @@ struct Overflow {
     deleted: HashSet<u64>,
     /// As [`Entry::recorded`], for the latest key.
     recorded: u64,
+    /// Drawn afresh whenever keys are added.
+    number: u32,
+    has_unpassed: bool,
+}
+
+impl State {
+    fn add_to_overflow<'k>(&mut self, keys: impl Iterator<Item = &'k Key>) -> &mut Overflow {
+        self.clock += 1;
+        let overflow = self.overflow.get_or_insert_with(|| {
+            tracing::warn!("too many failed writes to remember exactly; other keys will miss");
+            Overflow {
+                filter: vec![0; FILTER_BITS / 64],
+                deleted: HashSet::new(),
+                recorded: 0,
+                number: 0,
+                has_unpassed: false,
+            }
+        });
+        for key in keys {
+            for (word, bit) in filter_bits(key) {
+                overflow.filter[word] |= bit;
+            }
+            overflow.deleted.remove(&xxh3_64(key.bytes()));
+        }
+        (overflow.recorded, overflow.number) = (self.clock, unique_id() as u32);
+        overflow
+    }
 }
 
 impl Overflow {
@@ -76,32 +117,41 @@ impl PendingDeletes {
     }
 
     pub fn record(&self, key: &Key) {
-        let mut state = self.state.lock();
-        if self.insert(&mut state, key, CAPACITY).is_some() {
+        self.note(key, false);
+    }
+
+    /// For a value that has been sent, and may yet arrive.
+    pub fn record_sent(&self, key: &Key) {
+        self.note(key, true);
+    }
+
+    fn note(&self, key: &Key, is_sent: bool) {
+        let state = &mut *self.state.lock();
+        if state.keys.len() >= CAPACITY
+            && !state.keys.contains_key(key)
+            && std::mem::take(&mut state.has_passed)
+        {
+            // Other processes know of these, so only we lose by no longer having their names.
+            let passed = state
+                .keys
+                .extract_if(|_, it| it.batch.is_some() && it.pins == 0);
+            let passed = Vec::from_iter(passed.map(|(key, _)| key));
+            state.add_to_overflow(passed.iter());
+            self.overflowed.store(true, Ordering::Release);
+        }
+        if let Some(entry) = self.insert(state, key, CAPACITY) {
+            entry.is_sent |= is_sent;
             return;
         }
-        state.clock += 1;
-        let clock = state.clock;
-        let overflow = state.overflow.get_or_insert_with(|| {
-            tracing::warn!("too many failed writes to remember exactly; some other keys may miss");
-            Overflow {
-                filter: vec![0; FILTER_BITS / 64],
-                deleted: HashSet::new(),
-                recorded: 0,
-            }
-        });
-        for (word, bit) in filter_bits(key) {
-            overflow.filter[word] |= bit;
-        }
-        overflow.deleted.remove(&xxh3_64(key.bytes()));
-        overflow.recorded = clock;
+        state.add_to_overflow([key].into_iter()).has_unpassed = true;
         self.overflowed.store(true, Ordering::Release);
+        self.has_unpassed.store(true, Ordering::Release);
     }
 
     /// Keeps `key` dirty until the pin is dropped. Pins are as few as the writes in flight.
     pub fn pin(self: &Arc<Self>, key: &Key) -> Pin {
         if let Some(entry) = self.insert(&mut self.state.lock(), key, usize::MAX) {
-            entry.pins += 1;
+            (entry.pins, entry.is_sent) = (entry.pins + 1, true);
         }
         Pin {
             pending: self.clone(),
@@ -121,7 +171,8 @@ impl PendingDeletes {
         }
         state.clock += 1;
         let entry = state.keys.entry(key.clone()).or_default();
-        entry.recorded = state.clock;
+        (entry.recorded, entry.batch) = (state.clock, None);
+        self.has_unpassed.store(true, Ordering::Release);
         self.len.store(len, Ordering::Release);
         self.work.notify_one();
         Some(entry)

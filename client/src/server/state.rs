@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::pending_deletes::PendingDeletes;
@@ -37,6 +38,10 @@ pub(crate) struct State {
     pub(super) last_counter: AtomicU64,
     /// Keys on which this client may hold a lease that no caller knows of.
     pub lost_leases: Mutex<HashSet<Key>>,
+    /// Cuts short the pause before the next dial.
+    pub(super) dial_now: Notify,
+    /// Notified when a dial has succeeded or failed.
+    pub(super) dialled: Notify,
     on_reconnect: OnReconnect,
 }
 
@@ -53,6 +58,8 @@ impl State {
             fences: Arc::default(),
             last_counter: AtomicU64::new(0),
             lost_leases: Mutex::default(),
+            dial_now: Notify::new(),
+            dialled: Notify::new(),
             on_reconnect,
         }
     }
@@ -110,7 +117,12 @@ impl Observer for State {
     fn failed(&self, op: &Op, error: &Error) {
         // A command that this server cannot run is the caller's mistake, and destroys nothing.
         if op.command.supersedes() && error.kind() != ErrorKind::Unsupported {
-            self.pending_deletes.record(&op.key);
+            match (&op.command, op.sent) {
+                (Command::Store { .. }, sent) if sent != Sent::No => {
+                    self.pending_deletes.record_sent(&op.key)
+                }
+                _ => self.pending_deletes.record(&op.key),
+            }
         }
         self.reply_lost(op);
     }

@@ -251,8 +251,8 @@ impl Process {
             at: self.now() + self.timeout(),
         };
         let outcome = match &self.rules {
-            Some(_) if command.is_read() => Call::new(self, key, deadline).read(command).await,
-            Some(_) => Call::new(self, key, deadline).write(command).await,
+            Some(_) if command.is_read() => Call::new(self, key).read(command).await,
+            Some(_) => Call::new(self, key).write(command).await,
             None => {
                 let placement = self.list.borrow().placement.clone();
                 let owner = placement.servers()[placement.owner(key.bytes()).unwrap()].id();

@@ -72,8 +72,7 @@ impl Client {
         let _turn = self.shared.updating.lock(&key).await;
         let mut refused = None;
         for attempt in 0..MANY_ATTEMPTS {
-            let deadline = self.deadline();
-            let Some(found) = self.find_current(&key, deadline).await? else {
+            let Some(found) = self.find_current(&key).await? else {
                 return Ok(false);
             };
             if value::is_compressed(found.raw.flags) {
@@ -90,7 +89,7 @@ impl Client {
                 raw: bytes.clone().into(),
                 exptime: 0,
             };
-            if self.write_if(&key, command, deadline).await? {
+            if self.write_if(&key, command).await? {
                 return Ok(true);
             }
             back_off(attempt).await;

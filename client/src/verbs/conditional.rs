@@ -3,7 +3,6 @@
 
 use super::{Cas, FEW_ATTEMPTS};
 use crate::client::Client;
-use crate::connection::Deadline;
 use crate::error::Result;
 use crate::key::Key;
 use crate::ttl::{EXPIRED, Ttl};
@@ -42,20 +41,15 @@ impl Client {
             self.store_command(Mode::Add, value, ttl.into())?,
         );
         let _open = self.shared.router.hold_open();
-        self.add_over_placeholder(&key, add, self.deadline()).await
+        self.add_over_placeholder(&key, add).await
     }
 
-    pub(super) async fn add_over_placeholder(
-        &self,
-        key: &Key,
-        add: Command,
-        deadline: Deadline,
-    ) -> Result<bool> {
+    pub(super) async fn add_over_placeholder(&self, key: &Key, add: Command) -> Result<bool> {
         for _ in 0..FEW_ATTEMPTS {
-            if self.write_if(key, add.clone(), deadline).await? {
+            if self.write_if(key, add.clone()).await? {
                 return Ok(true);
             }
-            let Some(found) = self.find(key, Command::GetMetadata, deadline).await? else {
+            let Some(found) = self.find(key, Command::GetMetadata).await? else {
                 continue;
             };
             if found.is_current() {
@@ -65,7 +59,7 @@ impl Client {
             if let Command::Store { mode, .. } = &mut fill {
                 *mode = Mode::Fill(found.token);
             }
-            if self.write_if(key, fill, deadline).await? {
+            if self.write_if(key, fill).await? {
                 return Ok(true);
             }
         }
@@ -102,12 +96,12 @@ impl Client {
             self.key(key)?,
             self.store_command(Mode::Replace, value, ttl.into())?,
         );
-        let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
+        let _open = self.shared.router.hold_open();
         // If the look fails the store goes ahead, so that its failure too is remembered.
-        if let Ok(None) = self.find_current(&key, deadline).await {
+        if let Ok(None) = self.find_current(&key).await {
             return Ok(false);
         }
-        self.write_if(&key, replace, deadline).await
+        self.write_if(&key, replace).await
     }
 
     /// Stores a value only if it has not changed since [`get_item`](Self::get_item) gave `cas`,
@@ -131,7 +125,7 @@ impl Client {
     ///
     /// # Cancelling
     ///
-    /// The old value may be kept, replaced or deleted.
+    /// The value may be replaced or kept.
     pub async fn cas(
         &self,
         key: impl AsRef<[u8]>,
@@ -143,7 +137,7 @@ impl Client {
             self.key(key)?,
             self.store_command(Mode::Cas(cas.0), value, ttl.into())?,
         );
-        self.write_if(&key, command, self.deadline()).await
+        self.write_if(&key, command).await
     }
 
     /// Deletes a value only if it has not changed since [`get_item`](Self::get_item) gave `cas`,
@@ -170,16 +164,10 @@ impl Client {
     ///
     /// That version of the value may still be deleted, and no other.
     pub async fn delete_if(&self, key: impl AsRef<[u8]>, cas: Cas) -> Result<bool> {
-        self.delete_version(&self.key(key)?, cas.0, self.deadline())
-            .await
+        self.delete_version(&self.key(key)?, cas.0).await
     }
 
-    pub(super) async fn delete_version(
-        &self,
-        key: &Key,
-        token: Token,
-        deadline: Deadline,
-    ) -> Result<bool> {
+    pub(super) async fn delete_version(&self, key: &Key, token: Token) -> Result<bool> {
         let command = match self.lacks_leases(key) {
             // A classic delete takes no token, but a `cas` can store what has already expired.
             true => Command::Store {
@@ -189,6 +177,6 @@ impl Client {
             },
             false => Command::DeleteIf(token),
         };
-        self.write_if(key, command, deadline).await
+        self.write_if(key, command).await
     }
 }

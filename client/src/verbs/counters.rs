@@ -2,7 +2,6 @@
 
 use super::FEW_ATTEMPTS;
 use crate::client::Client;
-use crate::connection::Deadline;
 use crate::error::Result;
 use crate::key::Key;
 use crate::server::{Found, Reply};
@@ -33,7 +32,7 @@ impl Client {
     /// The call counts once or not at all, as it does when it fails.
     pub async fn incr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
         let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
-        self.count(&key, Command::Count { delta, down: false }, self.deadline())
+        self.count(&key, Command::Count { delta, down: false })
             .await
     }
 
@@ -60,8 +59,7 @@ impl Client {
     /// The call counts once or not at all.
     pub async fn decr(&self, key: impl AsRef<[u8]>, delta: u64) -> Result<Option<u64>> {
         let (key, _open) = (self.key(key)?, self.shared.router.hold_open());
-        self.count(&key, Command::Count { delta, down: true }, self.deadline())
-            .await
+        self.count(&key, Command::Count { delta, down: true }).await
     }
 
     /// As [`incr`](Self::incr), but a missing counter starts from zero, with `ttl`. An existing
@@ -91,16 +89,16 @@ impl Client {
         ttl: impl Into<Ttl>,
     ) -> Result<u64> {
         let (key, ttl) = (self.key(key)?, ttl.into());
-        let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
+        let _open = self.shared.router.hold_open();
         for _ in 0..FEW_ATTEMPTS {
             if let Some(sum) = self
-                .count(&key, Command::Count { delta, down: false }, deadline)
+                .count(&key, Command::Count { delta, down: false })
                 .await?
             {
                 return Ok(sum);
             }
             if self
-                .add_over_placeholder(&key, self.store_command(Mode::Add, delta, ttl)?, deadline)
+                .add_over_placeholder(&key, self.store_command(Mode::Add, delta, ttl)?)
                 .await?
             {
                 return Ok(delta);
@@ -109,14 +107,14 @@ impl Client {
         Err(self.contended(&key))
     }
 
-    async fn count(&self, key: &Key, command: Command, deadline: Deadline) -> Result<Option<u64>> {
+    async fn count(&self, key: &Key, command: Command) -> Result<Option<u64>> {
         for _ in 0..FEW_ATTEMPTS {
-            match self.write(key.clone(), command.clone(), deadline).await? {
+            match self.write(key.clone(), command.clone()).await? {
                 Reply::Number(number) => return Ok(Some(number)),
                 Reply::NotNumeric => {}
                 _ => return Ok(None),
             }
-            let found = self.find(key, Command::GetItem, deadline).await?;
+            let found = self.find(key, Command::GetItem).await?;
             let Some(found) = found.filter(Found::is_current) else {
                 return Ok(None);
             };

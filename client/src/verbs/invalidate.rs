@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::FEW_ATTEMPTS;
 use crate::client::Client;
-use crate::connection::Deadline;
 use crate::error::Result;
 use crate::key::Key;
 use crate::routing::Unfinished;
@@ -46,21 +45,21 @@ impl Client {
     /// Once the call has begun, this client deletes the value, as it does after an outage.
     pub async fn invalidate(&self, key: impl AsRef<[u8]>, grace: Duration) -> Result<()> {
         let (key, router) = (self.key(key)?, &*self.shared.router);
-        let (_open, deadline) = (router.hold_open(), self.deadline());
+        let _open = router.hold_open();
         self.shared.loads.detach(&key);
         let unfinished = Unfinished::new(router, &key, &Command::Delete);
-        if !self.mark_stale(&key, grace, deadline).await? {
-            self.write(key, Command::Delete, deadline).await?;
+        if !self.mark_stale(&key, grace).await? {
+            self.write(key, Command::Delete).await?;
         }
         unfinished.finish();
         Ok(())
     }
 
     /// False if there is nothing that can be marked.
-    async fn mark_stale(&self, key: &Key, grace: Duration, deadline: Deadline) -> Result<bool> {
+    async fn mark_stale(&self, key: &Key, grace: Duration) -> Result<bool> {
         let mut refused = None;
         for _ in 0..FEW_ATTEMPTS {
-            let Some(mut found) = self.find(key, Command::GetMetadata, deadline).await? else {
+            let Some(mut found) = self.find(key, Command::GetMetadata).await? else {
                 break;
             };
             let Some(left) = found.ttl().map(Ttl::remaining_secs) else {
@@ -76,7 +75,7 @@ impl Client {
                 token: found.token,
                 exptime: outlives_grace.then(|| Ttl::from(grace).exptime()),
             };
-            if self.write_if(key, command, deadline).await? {
+            if self.write_if(key, command).await? {
                 found.spend_lease();
                 return Ok(true);
             }

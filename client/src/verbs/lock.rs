@@ -12,7 +12,6 @@ use bytes::Bytes;
 
 use super::FEW_ATTEMPTS;
 use crate::client::{Client, Shared};
-use crate::connection::Deadline;
 use crate::error::{Effect, Error, ErrorKind, Result};
 use crate::key::Key;
 use crate::server::unique_id;
@@ -76,7 +75,7 @@ impl Client {
     /// A lock that the call may have taken is released in the background.
     pub async fn lock(&self, key: impl AsRef<[u8]>, ttl: impl Into<Ttl>) -> Result<Option<Lock>> {
         let (key, exptime) = (self.key(key)?, exptime(ttl.into())?);
-        let (_open, deadline) = (self.shared.router.hold_open(), self.deadline());
+        let _open = self.shared.router.hold_open();
         let id = format!("{:016x}{:016x}", unique_id(), unique_id()).into();
         // The guard is made first, so that it also covers a call that is cancelled.
         let mut lock = Lock {
@@ -85,7 +84,7 @@ impl Client {
             may_be_held: true,
         };
         let (key, add) = (&lock.holder.key, lock.holder.store(Mode::Add, exptime));
-        let added = self.add_over_placeholder(key, add, deadline).await;
+        let added = self.add_over_placeholder(key, add).await;
         lock.may_be_held = match &added {
             Ok(added) => *added,
             Err(error) => error.effect() == Effect::Unknown,
@@ -94,7 +93,7 @@ impl Client {
             return Ok(None);
         }
         if self.lacks_leases(key) {
-            lock.require_cas(deadline).await?;
+            lock.require_cas().await?;
         }
         Ok(Some(lock))
     }
@@ -124,8 +123,8 @@ impl Lock {
     ///
     /// It changes nothing.
     pub async fn is_held(&self) -> Result<bool> {
-        let (_open, deadline) = (self.begin()?, self.client.deadline());
-        Ok(self.holder.token(&self.client, deadline).await?.is_some())
+        let _open = self.begin()?;
+        Ok(self.holder.token(&self.client).await?.is_some())
     }
 
     /// Makes the lock expire `ttl` from now. **False if it was lost**; it is not taken again.
@@ -200,9 +199,9 @@ impl Lock {
 
     /// Gives up a lock that could not be released safely. Behind a proxy only an item shows
     /// whether the server has CAS.
-    async fn require_cas(&mut self, deadline: Deadline) -> Result<()> {
+    async fn require_cas(&mut self) -> Result<()> {
         let (client, key) = (&self.client, &self.holder.key);
-        let token = self.holder.token(client, deadline).await?;
+        let token = self.holder.token(client).await?;
         if token.is_none_or(|token| token.cas != 0) {
             return Ok(());
         }
@@ -211,7 +210,7 @@ impl Lock {
             exptime: Ttl::secs(0).exptime(),
             with_value: false,
         };
-        client.write(key.clone(), expire, deadline).await?;
+        client.write(key.clone(), expire).await?;
         self.may_be_held = false;
         let why = "a lock needs CAS, which the server has disabled";
         let error = Error::new(ErrorKind::Unsupported, why).with_effect(Effect::Refused);
@@ -260,8 +259,8 @@ impl Holder {
     }
 
     /// The lock's present token, if it is still ours.
-    async fn token(&self, client: &Client, deadline: Deadline) -> Result<Option<Token>> {
-        let found = client.find(&self.key, Command::GetItem, deadline).await?;
+    async fn token(&self, client: &Client) -> Result<Option<Token>> {
+        let found = client.find(&self.key, Command::GetItem).await?;
         let ours = found.filter(|found| found.is_current() && found.raw.bytes == self.id);
         Ok(ours.map(|found| found.token))
     }
@@ -269,16 +268,15 @@ impl Holder {
     /// False if the lock is not ours.
     async fn apply(&self, client: &Client, change: Change) -> Result<bool> {
         for _ in 0..FEW_ATTEMPTS {
-            let deadline = client.deadline();
-            let Some(token) = self.token(client, deadline).await? else {
+            let Some(token) = self.token(client).await? else {
                 return Ok(false);
             };
             let is_applied = match change {
                 Change::Extend { exptime } => {
                     let store = self.store(Mode::Fill(token), exptime);
-                    client.write_if(&self.key, store, deadline).await?
+                    client.write_if(&self.key, store).await?
                 }
-                Change::Release => client.delete_version(&self.key, token, deadline).await?,
+                Change::Release => client.delete_version(&self.key, token).await?,
             };
             if is_applied {
                 return Ok(true);

@@ -44,26 +44,21 @@ impl Client {
     /// Runs a command that may change a value. A load that began before it must not be joined
     /// by a later `fetch`.
     #[inline]
-    async fn write(&self, key: Key, command: Command, deadline: Deadline) -> Outcome {
+    async fn write(&self, key: Key, command: Command) -> Outcome {
         self.shared.loads.detach(&key);
-        self.shared.router.run_one(key, command, deadline).await
+        self.shared.router.run_one(key, command).await
     }
 
     /// Runs a conditional write, and says whether it was applied.
-    async fn write_if(&self, key: &Key, command: Command, deadline: Deadline) -> Result<bool> {
-        let reply = self.write(key.clone(), command, deadline).await?;
+    async fn write_if(&self, key: &Key, command: Command) -> Result<bool> {
+        let reply = self.write(key.clone(), command).await?;
         Ok(matches!(reply, Reply::Done))
     }
 
     /// The item or placeholder under `key`.
-    async fn find(&self, key: &Key, command: Command, deadline: Deadline) -> Result<Option<Found>> {
+    async fn find(&self, key: &Key, command: Command) -> Result<Option<Found>> {
         Ok(
-            match self
-                .shared
-                .router
-                .run_one(key.clone(), command, deadline)
-                .await?
-            {
+            match self.shared.router.run_one(key.clone(), command).await? {
                 Reply::Found(found) => Some(found),
                 _ => None,
             },
@@ -71,8 +66,8 @@ impl Client {
     }
 
     /// What is known of the value under `key`, without its bytes.
-    async fn find_current(&self, key: &Key, deadline: Deadline) -> Result<Option<Found>> {
-        let found = self.find(key, Command::GetMetadata, deadline).await?;
+    async fn find_current(&self, key: &Key) -> Result<Option<Found>> {
+        let found = self.find(key, Command::GetMetadata).await?;
         Ok(found.filter(Found::is_current))
     }
 

@@ -126,7 +126,7 @@ impl Client {
     /// It changes no value.
     pub async fn get_item<T: Decode>(&self, key: impl AsRef<[u8]>) -> Result<Option<Item<T>>> {
         let key = self.key(key)?;
-        let found = self.find(&key, Command::GetItem, self.deadline()).await;
+        let found = self.find(&key, Command::GetItem).await;
         let Some(found) = self
             .error_as_miss(found)?
             .filter(|found| found.is_current())
@@ -196,16 +196,13 @@ impl Client {
     }
 
     async fn touch_current(&self, key: &Key, ttl: Ttl, with_value: bool) -> Result<Option<Raw>> {
-        let (router, deadline) = (&self.shared.router, self.deadline());
+        let router = &self.shared.router;
         let _open = router.hold_open();
         let touch = |ttl: Ttl, with_value| Command::Touch {
             exptime: ttl.exptime(),
             with_value,
         };
-        match router
-            .run_one(key.clone(), touch(ttl, with_value), deadline)
-            .await?
-        {
+        match router.run_one(key.clone(), touch(ttl, with_value)).await? {
             Reply::Found(found) if found.is_current() => Ok(Some(found.raw)),
             // A lease must not outlive its loader for this. An invalidated value is
             // deleted when `found` is dropped.
@@ -218,16 +215,14 @@ impl Client {
                     .run_one(
                         key.clone(),
                         touch(Ttl::secs(left.min(LONGEST_RESTORED_LEASE)), false),
-                        deadline,
                     )
                     .await?;
                 Ok(None)
             }
             // Without meta commands a touch brings no value.
-            Reply::Done if with_value => Ok(self
-                .find(key, Command::Get, deadline)
-                .await?
-                .map(|found| found.raw)),
+            Reply::Done if with_value => {
+                Ok(self.find(key, Command::Get).await?.map(|found| found.raw))
+            }
             Reply::Done => Ok(Some(Raw::default())),
             _ => Ok(None),
         }

@@ -35,7 +35,7 @@ impl Client {
     ///
     /// # Cancelling
     ///
-    /// The change is applied at most once. As with `cas`, the value may be deleted instead.
+    /// The change is applied at most once.
     pub async fn update<T: Encode + Decode>(
         &self,
         key: impl AsRef<[u8]>,
@@ -85,8 +85,7 @@ impl Client {
         let _open = self.shared.router.hold_open();
         let _turn = self.shared.updating.lock(&key).await;
         for attempt in 0..MANY_ATTEMPTS {
-            let deadline = self.deadline();
-            let found = self.find(&key, Command::GetItem, deadline).await?;
+            let found = self.find(&key, Command::GetItem).await?;
             let old = match found.as_ref().filter(|found| found.is_current()) {
                 Some(found) => self.decode_or_miss(&key, found.raw.clone())?,
                 None => None,
@@ -98,7 +97,7 @@ impl Client {
                 .as_ref()
                 .map_or(Mode::Add, |found| Mode::Cas(found.token));
             let command = self.store_command(mode, &value, ttl)?;
-            if self.write_if(&key, command, deadline).await? {
+            if self.write_if(&key, command).await? {
                 return Ok(Some(value));
             }
             back_off(attempt).await;

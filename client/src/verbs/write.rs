@@ -41,7 +41,7 @@ impl Client {
         let entry = self.set_entry(key, value, ttl.into());
         async move {
             let (key, command) = entry?;
-            self.write(key, command, self.deadline()).await.map(drop)
+            self.write(key, command).await.map(drop)
         }
     }
 
@@ -110,7 +110,7 @@ impl Client {
     /// A delete that was queued still runs. One that was still waiting for room in the queue has
     /// no effect.
     pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
-        self.write(self.key(key)?, Command::GetAndDelete, self.deadline())
+        self.write(self.key(key)?, Command::GetAndDelete)
             .await
             .map(existed)
     }

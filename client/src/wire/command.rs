@@ -30,9 +30,11 @@ pub(crate) enum Mode {
     /// land on, and the token's number is not compared.
     Append(Token),
     Prepend(Token),
+    /// Appends to whatever is there. It is for the client's own items, which have no placeholders.
+    Extend,
     /// Overwrites a value that the caller read.
     Cas(Token),
-    /// As `Cas`, but nothing becomes out of date if it fails.
+    /// As `Cas`, for a value that was loaded or copied.
     Fill(Token),
 }
 
@@ -120,15 +122,15 @@ impl Command {
         )
     }
 
-    /// Makes the stored value out of date even if it fails. A failed `add`, `incr`, `append` or
-    /// `touch` does not: deleting after one would free another process's lock or counter.
+    /// Makes the stored value out of date even if it fails. A failed `add`, `cas`, `incr`, `append`
+    /// or `touch` does not: deleting after one would destroy a lock, a counter or a cart.
     pub fn supersedes(&self) -> bool {
         self.is_blind()
             || matches!(
                 self,
                 Command::Invalidate { .. }
                     | Command::Store {
-                        mode: Mode::Replace | Mode::Cas(_),
+                        mode: Mode::Replace,
                         ..
                     }
             )

@@ -215,7 +215,7 @@ impl Encoder {
                     Mode::Set => b"set ",
                     Mode::Add => b"add ",
                     Mode::Replace => b"replace ",
-                    Mode::Append(_) => b"append ",
+                    Mode::Append(_) | Mode::Extend => b"append ",
                     Mode::Prepend(_) => b"prepend ",
                     Mode::Cas(_) | Mode::Fill(_) => b"cas ",
                 });

@@ -14,9 +14,10 @@ pub(crate) const LONGEST_KEY: usize = 250;
 pub(crate) const UNKNOWN: &str = "ERROR";
 pub(crate) const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format";
 
-/// Whether `key` is that of a memshard client's roster, which it polls in the background.
+/// Whether `key` is that of a memshard client's roster or missed writes, which it reads in the
+/// background.
 pub(crate) fn is_roster(key: &[u8]) -> bool {
-    key.starts_with(b"memshard:own:roster:")
+    key.starts_with(b"memshard:own:roster:") || key.starts_with(b"memshard:own:missed:")
 }
 
 /// A command, or the error line that answers it.

@@ -1,0 +1,141 @@
+//! Leaving missed writes on a server that holds them for another, and carrying them out.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::notes::{Line, Names, read_batches, read_index, write_batch, write_index};
+use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::server::{Batch, Found, Reply, Server, receipt};
+use crate::wire::{Command, Mode, Op, Token};
+
+/// How long a receipt says that a batch has been carried out.
+const RECEIPT_SECONDS: u32 = 24 * 3600;
+
+pub(super) struct Holder<'a> {
+    pub server: &'a Arc<Server>,
+    pub names: &'a Names,
+}
+
+fn store(mode: Mode, bytes: Bytes, exptime: u32) -> Command {
+    let raw = bytes.into();
+    Command::Store { mode, raw, exptime }
+}
+
+/// Runs `commands` in order, and returns the last reply. Any failure fails it.
+async fn run(server: &Server, commands: impl Iterator<Item = (Key, Command)>) -> Result<Reply> {
+    let ops = commands.map(|(key, command)| Op::new(key, command));
+    let mut ops = server.call(ops.collect(), server.deadline()).await;
+    let mut last = Err(Error::closed());
+    for op in &mut ops {
+        last = Ok(server.outcome(op)?);
+    }
+    last
+}
+
+impl Holder<'_> {
+    /// Leaves `batch` for the server with the hash `server`, or `void` if it is given.
+    pub async fn leave(&self, server: u64, batch: &Batch, void: Option<u32>) -> Result<()> {
+        let notes = self.names.notes(server);
+        let is_listed = void.is_none() && self.extend(&notes, write_batch(batch)).await?;
+        // This changes the index's token, so that whoever is taking our line out has to look again.
+        self.extend(&self.names.index, Bytes::new()).await?;
+        let lines = self.index().await?.map(|it| it.0).unwrap_or_default();
+        let is_void = |line: &Line| line.server == server && line.void.is_some();
+        let void = match void {
+            // The notes are full, and one void covers every batch that finds them so.
+            None if !is_listed && lines.iter().any(is_void) => return Ok(()),
+            None if !is_listed => Some(batch.id as u32),
+            void => void,
+        };
+        let line = Line { server, void };
+        if lines.contains(&line) {
+            return Ok(());
+        }
+        if !self.extend(&self.names.index, write_index([line])).await? {
+            return Err(Error::closed());
+        }
+        // Polls notice the roster's new token, and so need not read the index.
+        let ring = store(Mode::Extend, Bytes::new(), 0);
+        run(self.server, [(self.names.roster.clone(), ring)].into_iter()).await?;
+        Ok(())
+    }
+
+    /// False if the item would grow too large.
+    async fn extend(&self, key: &Key, bytes: Bytes) -> Result<bool> {
+        let commands = [
+            store(Mode::Add, Bytes::new(), 0),
+            store(Mode::Extend, bytes, 0),
+        ];
+        // The item may be deleted between the two.
+        for _ in 0..2 {
+            let commands = commands.iter().map(|it| (key.clone(), it.clone()));
+            match run(self.server, commands).await {
+                Ok(Reply::Done) => return Ok(true),
+                Err(error) if error.kind() != crate::ErrorKind::TooLarge => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(false)
+    }
+
+    async fn read(&self, key: &Key) -> Result<Option<Found>> {
+        let deadline = self.server.deadline();
+        match self
+            .server
+            .call_one(key, Command::GetItem, deadline)
+            .await?
+        {
+            Reply::Found(found) => Ok(Some(found)),
+            _ => Ok(None),
+        }
+    }
+
+    pub async fn index(&self) -> Result<Option<(BTreeSet<Line>, Token)>> {
+        let found = self.read(&self.names.index).await?;
+        Ok(found.map(|found| (read_index(&found.raw.bytes), found.token)))
+    }
+
+    /// Replaces the index that had `token`, and says whether it still did.
+    pub async fn set_index(&self, lines: &[Line], token: Token) -> Result<bool> {
+        let command = match lines {
+            [] => Command::DeleteIf(token),
+            _ => store(Mode::Fill(token), write_index(lines.iter().copied()), 0),
+        };
+        let reply = run(
+            self.server,
+            [(self.names.index.clone(), command)].into_iter(),
+        );
+        Ok(!matches!(reply.await?, Reply::Refused))
+    }
+
+    /// Deletes on `owner` the keys that are noted for the server with the hash `server`, and then
+    /// the notes. Without an owner it only does the last. False if more have come meanwhile.
+    pub async fn carry_out(&self, server: u64, owner: Option<&Server>) -> Result<bool> {
+        let key = self.names.notes(server);
+        let Some(notes) = self.read(&key).await? else {
+            return Ok(true);
+        };
+        if let Some(owner) = owner {
+            let mut batches = read_batches(&notes.raw.bytes);
+            let done = owner.receipts(batches.iter().map(|it| it.id)).await;
+            batches.retain(|batch| !done.contains(&batch.id));
+            let keys = batches.iter().flat_map(|batch| &batch.keys);
+            let keys: std::collections::HashSet<&Key> = keys.collect();
+            if !keys.is_empty() {
+                run(
+                    owner,
+                    keys.into_iter().map(|it| (it.clone(), Command::Delete)),
+                )
+                .await?;
+                let signed = store(Mode::Add, Bytes::from_static(b"1"), RECEIPT_SECONDS);
+                let receipts = batches.iter().map(|it| (receipt(it.id), signed.clone()));
+                run(owner, receipts).await?;
+            }
+        }
+        let removal = [(key, Command::DeleteIf(notes.token))].into_iter();
+        Ok(!matches!(run(self.server, removal).await?, Reply::Refused))
+    }
+}

@@ -1,0 +1,273 @@
+//! Writes that could not reach their server. The process that made them leaves their keys on other
+//! servers, and whichever process reaches that server deletes them.
+
+mod holder;
+mod notes;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, OptionFuture, join_all};
+use tokio::time::{Instant, timeout};
+
+pub(super) use self::notes::Names;
+
+use self::holder::Holder;
+use self::notes::{Line, server_hash};
+use super::published::LiveView;
+use super::roster::{History, Replacement};
+use super::server_list::Id;
+use super::timing::{PATIENCE, POLL};
+use crate::error::Result;
+use crate::server::Server;
+use crate::wire::Token;
+
+/// How many servers are given each batch, and how many are looked at. The others are for a writer
+/// that cannot reach the first few either.
+const COPIES: usize = 2;
+const LOOKED_AT: usize = 7;
+const PASS_INTERVAL: Duration = Duration::from_millis(250);
+/// How long calls can be held up by deletes that are under way.
+const LONGEST_LOOK: Duration = Duration::from_secs(2);
+
+/// Decides when to pass missed writes on, and when to look for those of other processes.
+pub(super) struct MissedWrites {
+    names: Arc<Names>,
+    running: Option<BoxFuture<'static, Findings>>,
+    /// Counts connections, and how many of them a finished look began after.
+    connections: u64,
+    covered: u64,
+    look_at: Option<Instant>,
+    pass_at: Instant,
+    /// The roster's token on each server that has been polled.
+    tokens: HashMap<Id, Option<Token>>,
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    /// The servers whose items the roster is to void.
+    pub voids: Vec<(Id, Replacement)>,
+    is_unfinished: bool,
+    connections: u64,
+}
+
+impl MissedWrites {
+    pub fn new(names: Arc<Names>) -> MissedWrites {
+        MissedWrites {
+            names,
+            running: None,
+            connections: 1,
+            covered: 0,
+            look_at: None,
+            pass_at: Instant::now(),
+            tokens: HashMap::new(),
+        }
+    }
+
+    /// A server that has come back may have missed writes.
+    pub fn handle_connection(&mut self) {
+        self.connections += 1;
+    }
+
+    pub fn handle_token(&mut self, server: &Id, token: Option<Token>) {
+        if self.tokens.insert(server.clone(), token) != Some(token) {
+            self.look_at = Some(Instant::now());
+        }
+    }
+
+    pub fn retain(&mut self, is_known: impl Fn(&Id) -> bool) {
+        self.tokens.retain(|id, _| is_known(id));
+    }
+
+    /// Whether calls have to wait for a look.
+    pub fn is_awaited(&self) -> bool {
+        self.covered < self.connections
+    }
+
+    /// Starts what is due. `history` is the fleet's, if this process goes by that.
+    pub fn advance(&mut self, view: &Arc<LiveView>, history: Option<&History>) {
+        let now = Instant::now();
+        if self.running.is_some() {
+            return;
+        }
+        let looks = self.look_at.take_if(|at| *at <= now).is_some() || self.is_awaited();
+        let is_down = |server: &Server| server.refusal().is_some();
+        let mut unpassed = Vec::new();
+        if now >= self.pass_at {
+            (unpassed, self.pass_at) = (with_unpassed(view, is_down), now + PASS_INTERVAL);
+        }
+        if !looks && unpassed.is_empty() {
+            return;
+        }
+        // Not the view itself, which would count as a call that a change has to wait for.
+        let round = Round::new(view, self.names.clone());
+        let history = history.filter(|_| looks).cloned();
+        let connections = if looks { self.connections } else { 0 };
+        self.running = Some(Box::pin(async move {
+            round.pass_on(&unpassed).await;
+            let looking = looks.then(|| round.look(history.as_ref()));
+            let findings = OptionFuture::from(looking).await.unwrap_or_default();
+            Findings {
+                connections,
+                ..findings
+            }
+        }));
+    }
+
+    /// Completes when what [`advance`](Self::advance) started has. Safe to drop.
+    pub async fn finished(&mut self) -> Option<Findings> {
+        let findings = self.running.as_mut()?.await;
+        self.running = None;
+        self.covered = self.covered.max(findings.connections);
+        if findings.is_unfinished {
+            self.look_at.get_or_insert(Instant::now() + POLL / 2);
+        }
+        Some(findings)
+    }
+
+    /// For a process that is about to end: passes on whatever is left.
+    pub async fn pass_on_all(&mut self, view: &LiveView) {
+        self.running = None;
+        let round = Round::new(view, self.names.clone());
+        round.pass_on(&with_unpassed(view, |_| true)).await;
+    }
+}
+
+fn known(view: &LiveView) -> impl Iterator<Item = (&Id, &Arc<Server>)> {
+    let servers = view.ids.iter().zip(&view.known_servers);
+    servers.filter_map(|(id, server)| Some((id, server.as_ref()?)))
+}
+
+fn with_unpassed(view: &LiveView, wanted: impl Fn(&Server) -> bool) -> Vec<(u64, Arc<Server>)> {
+    let servers =
+        known(view).filter(|(_, it)| it.state.pending_deletes.has_unpassed() && wanted(it));
+    servers
+        .map(|(id, it)| (server_hash(id), it.clone()))
+        .collect()
+}
+
+/// The servers that are up while this process's journal for them has overflowed, each with the
+/// void that makes up for that.
+pub(super) fn overflows(view: &LiveView) -> impl Iterator<Item = (&Id, &Server, u32)> {
+    known(view).filter_map(|(id, server)| {
+        let number = server.state.pending_deletes.overflow()?;
+        server
+            .refusal()
+            .is_none()
+            .then_some((id, &**server, number))
+    })
+}
+
+struct Round {
+    names: Arc<Names>,
+    /// The servers in force that are up, in an order that all processes share.
+    holders: Vec<Arc<Server>>,
+    by_hash: HashMap<u64, (Id, Arc<Server>)>,
+}
+
+impl Round {
+    fn new(view: &LiveView, names: Arc<Names>) -> Round {
+        let in_force = view.slots_in_force().iter().filter_map(|slot| {
+            let server = view.servers[*slot].as_ref()?;
+            let can_hold = server.refusal().is_none() && !server.state.lacks_leases();
+            can_hold.then(|| (server_hash(&view.ids[*slot]), server))
+        });
+        let mut ranked = Vec::from_iter(in_force);
+        ranked.sort_unstable_by_key(|(hash, _)| *hash);
+        let holders = ranked.into_iter().take(LOOKED_AT);
+        Round {
+            names,
+            holders: holders.map(|(_, server)| server.clone()).collect(),
+            by_hash: known(view)
+                .map(|(id, server)| (server_hash(id), (id.clone(), server.clone())))
+                .collect(),
+        }
+    }
+
+    fn holders(&self) -> impl Iterator<Item = Holder<'_>> {
+        let names = &*self.names;
+        self.holders.iter().map(|server| Holder { server, names })
+    }
+
+    async fn pass_on(&self, servers: &[(u64, Arc<Server>)]) {
+        let passing = servers.iter().map(async |(hash, server)| {
+            let pending = &server.state.pending_deletes;
+            let unpassed = pending.unpassed();
+            if unpassed.batch.keys.is_empty() && unpassed.void.is_none() {
+                return pending.passed(&unpassed);
+            }
+            let leaving = self.holders().take(COPIES).map(async |holder| {
+                let leaving = holder.leave(*hash, &unpassed.batch, unpassed.void);
+                matches!(timeout(PATIENCE * 2, leaving).await, Ok(Ok(())))
+            });
+            if join_all(leaving).await.contains(&true) {
+                pending.passed(&unpassed);
+            }
+        });
+        join_all(passing).await;
+    }
+
+    async fn look(&self, history: Option<&History>) -> Findings {
+        let indexes = self.holders().map(|holder| async move {
+            let index = timeout(PATIENCE, holder.index()).await;
+            (holder, index)
+        });
+        let mut findings = Findings::default();
+        let indexes = join_all(indexes).await;
+        // One after another, so that the second copy of a batch finds its receipt.
+        let working = async {
+            for (holder, index) in indexes {
+                let is_finished = match index {
+                    Ok(Ok(None)) => true,
+                    Ok(Ok(Some((lines, token)))) => {
+                        let lines = lines.into_iter().collect();
+                        let working = self.work_off(&holder, lines, token, history, &mut findings);
+                        working.await.unwrap_or(false)
+                    }
+                    _ => false,
+                };
+                findings.is_unfinished |= !is_finished;
+            }
+        };
+        let is_late = timeout(LONGEST_LOOK, working).await.is_err();
+        findings.is_unfinished |= is_late;
+        findings
+    }
+
+    /// Says whether nothing is left.
+    async fn work_off(
+        &self,
+        holder: &Holder<'_>,
+        lines: Vec<Line>,
+        token: Token,
+        history: Option<&History>,
+        findings: &mut Findings,
+    ) -> Result<bool> {
+        let mut left = Vec::new();
+        for line in &lines {
+            let known = self.by_hash.get(&line.server);
+            // What a server holds when it goes out of use never counts again.
+            let is_out_of_use = history
+                .is_some_and(|it| it.servers_in_use().all(|id| server_hash(id) != line.server));
+            let up = known.filter(|(_, server)| server.refusal().is_none());
+            let is_done = match (up, line.void.map(Replacement::void)) {
+                _ if is_out_of_use => holder.carry_out(line.server, None).await?,
+                (None, _) => false,
+                (Some((_, owner)), None) => {
+                    let carried_out = holder.carry_out(line.server, Some(owner)).await;
+                    carried_out.unwrap_or(false)
+                }
+                (Some((id, _)), Some(void)) => {
+                    findings.voids.push((id.clone(), void));
+                    history.is_some_and(|history| history.records(id, void))
+                }
+            };
+            left.extend((!is_done).then_some(*line));
+        }
+        if left.len() == lines.len() && !lines.is_empty() {
+            return Ok(false);
+        }
+        Ok(holder.set_index(&left, token).await? && left.is_empty())
+    }
+}
