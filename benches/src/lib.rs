@@ -6,7 +6,7 @@ mod load;
 use memshard_tests::Memcached;
 
 pub use cores::Cores;
-pub use load::{Caller, Figures, median_by, run_callers};
+pub use load::{Caller, Figures, cpu_time, median_by, run_callers};
 
 /// Real single-threaded memcached processes, stopped when this is dropped.
 pub struct Servers(pub Vec<Memcached>);

@@ -32,7 +32,8 @@ pub struct Figures {
     pub p99: Duration,
 }
 
-fn cpu_time() -> Duration {
+/// The user and system time of this process so far.
+pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime)
         .try_into()
         .expect("a positive time")

@@ -43,9 +43,9 @@
 //! # Limits
 //!
 //! - It is a cache: memcached may evict or lose any item. Nothing is replicated, and the keys of a
-//!   down server fail rather than move.
-//! - Other processes do not know of a client's failed write. They can read the old value until the
-//!   client has deleted it, or until it expires if that process ends first. Give values a TTL.
+//!   down server fail, unless [`Builder::failover`] is set.
+//! - Other processes can read a value for 3 s after a write to it has failed. In a shared fleet they
+//!   can until the writer has deleted it, or it expires. Give values a TTL.
 //! - A proxy that holds a write for more than a second can deliver it after a newer one.
 //! - One load for all processes, and keeping hits, need memcached 1.6.13 or later, with no proxy
 //!   that lacks meta commands in between.

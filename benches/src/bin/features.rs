@@ -3,13 +3,15 @@
 use std::time::{Duration, Instant};
 
 use memshard::{Builder, Bytes, Client, Drain, Json, Loaded, Tls, Ttl};
-use memshard_benches::{Caller, Cores, Figures, Servers, current_thread, median_by, run_callers};
+use memshard_benches::{
+    Caller, Cores, Figures, Servers, cpu_time, current_thread, median_by, run_callers,
+};
 use memshard_tests::{HOUR, count_hits, keys, keys_on, store_all};
 
 const CALLERS: usize = 64;
 const KEYS: usize = 1024;
 const TIME: Duration = Duration::from_millis(500);
-const WINDOW: Duration = Duration::from_secs(600);
+const GRACE: Duration = Duration::from_secs(600);
 
 /// The arguments choose parts by name; without any, all of them run.
 fn main() {
@@ -32,6 +34,9 @@ fn main() {
         if runs("tls") {
             tls().await;
         }
+        if runs("failover") {
+            failover().await;
+        }
         if runs("handover") {
             handover(100_000).await;
             handover(1_000_000).await;
@@ -43,10 +48,11 @@ fn main() {
         if runs("frozen") {
             one_server_frozen(&servers).await;
         }
+        if runs("large") {
+            large_fleet(100).await;
+            large_fleet(1000).await;
+        }
     });
-    if runs("rebuilds") {
-        rebuilds();
-    }
 }
 
 /// Calls `work` with one key after another.
@@ -256,7 +262,7 @@ async fn verbs(servers: &Servers) {
     })
     .await;
     row("invalidate".into(), &cache, |cache, key| async move {
-        cache.invalidate(key, WINDOW).await.map(|()| 1).unwrap()
+        cache.invalidate(key, GRACE).await.map(|()| 1).unwrap()
     })
     .await;
     row("add, expired at once".into(), &cache, |cache, key| async move {
@@ -374,20 +380,24 @@ async fn tls() {
 
 /// Every key moves, from four servers to four others.
 async fn handover(count: usize) {
-    let (old, new) = (
-        Servers::start(4, Cores::Servers, &[]).await,
-        Servers::start(4, Cores::Servers, &[]).await,
-    );
     let (keys, value) = (keys(count), |key: &str| format!("{key:100}"));
-    let cache = client(Client::builder().handover(WINDOW), &old, "").await;
+    let moved = async || {
+        let (old, new) = (
+            Servers::start(4, Cores::Servers, &[]).await,
+            Servers::start(4, Cores::Servers, &[]).await,
+        );
+        let cache = client(Client::builder(), &old, "").await;
+        store_all(&cache, &keys, value).await;
+        cache.set_servers(new.addresses()).await.unwrap();
+        (cache, old, new)
+    };
     let print = |name: &str, started: Instant| {
         println!(
             "| {name}, {count} keys | {:.0} | |",
             count as f64 / started.elapsed().as_secs_f64() / 1e3
         )
     };
-    store_all(&cache, &keys, value).await;
-    cache.set_servers(new.addresses()).await.unwrap();
+    let (cache, _old, _new) = moved().await;
     for name in [
         "handover: first read of moved keys",
         "handover: second read",
@@ -398,16 +408,25 @@ async fn handover(count: usize) {
         }
         print(name, started);
     }
-    cache.flush().await.into_result().unwrap();
-    let cache = client(Client::builder().handover(WINDOW), &old, "").await;
-    store_all(&cache, &keys, value).await;
-    cache.set_servers(new.addresses()).await.unwrap();
+    let (cache, _old, _new) = moved().await;
     let started = Instant::now();
     assert_eq!(
         cache.drain(&Drain::all_keys(), |_| ()).await.unwrap().moved,
         count as u64
     );
     print("drain", started);
+}
+
+/// A quarter of the keys are on a server that is frozen.
+async fn failover() {
+    let servers = Servers::start(4, Cores::Servers, &[]).await;
+    let builder = Client::builder().failover(Duration::from_secs(60));
+    let cache = client(builder, &servers, "").await;
+    servers.0[0].freeze();
+    let value = Bytes::from(vec![b'x'; 200]);
+    // It takes a deadline to find the server down.
+    store_all(&cache, &keys(KEYS), |_| "x".into()).await;
+    both_ways("with failover, 200 B", &cache, value).await;
 }
 
 async fn fetch_against_get(servers: &Servers) {
@@ -462,30 +481,26 @@ async fn one_server_frozen(servers: &Servers) {
     );
 }
 
-/// The longest that a task waits for its turn while the ring is rebuilt. The servers are Unix
-/// socket paths that do not exist.
-fn rebuilds() {
-    Cores::Any.enter();
-    let folder = tempfile::tempdir().unwrap();
-    let list = |count| {
-        (0..count)
-            .map(|n| format!("{}/{n}", folder.path().display()))
-            .collect::<Vec<_>>()
-    };
-    for count in [100, 1000] {
-        current_thread().block_on(async {
-            let cache = Client::connect(list(count)).await.unwrap();
-            tokio::time::sleep(TIME).await;
-            let (started, mut longest) = (Instant::now(), Duration::ZERO);
-            let longer = list(count + 1);
-            let change = tokio::spawn(async move { cache.set_servers(longer).await.map(|()| cache) });
-            while !change.is_finished() {
-                let before = Instant::now();
-                tokio::task::yield_now().await;
-                longest = longest.max(before.elapsed());
-            }
-            println!("Adding a server to {count} takes {:.1?}; the runtime's longest pause is {longest:.1?}.", started.elapsed());
-            change.await.unwrap().unwrap();
-        });
+/// What an idle client of `count` servers costs, and the longest that a task waits for its turn
+/// while one more is added.
+async fn large_fleet(count: usize) {
+    let small = ["-c", "64", "-o", "hashpower=12,no_lru_maintainer"];
+    let list = Servers::start(count + 1, Cores::Servers, &small).await;
+    let cache = Client::connect(&list.addresses()[..count]).await.unwrap();
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let (idle, before) = (Duration::from_secs(10), cpu_time());
+    tokio::time::sleep(idle).await;
+    let share = 100.0 * (cpu_time() - before).div_duration_f64(idle);
+    let (started, mut longest, longer) = (Instant::now(), Duration::ZERO, list.addresses());
+    let change = tokio::spawn(async move { cache.set_servers(longer).await.map(|()| cache) });
+    while !change.is_finished() {
+        let before = Instant::now();
+        tokio::task::yield_now().await;
+        longest = longest.max(before.elapsed());
     }
+    let took = started.elapsed();
+    let cache = change.await.unwrap().unwrap();
+    assert_eq!(cache.placement().servers().len(), count + 1);
+    println!("An idle client of {count} servers uses {share:.2}% of a core.");
+    println!("Adding a server takes {took:.1?}; the runtime's longest pause is {longest:.1?}.");
 }
