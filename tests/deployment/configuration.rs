@@ -205,6 +205,17 @@ fn a_mistake_is_named_and_the_password_is_not() {
         ("a?scheme=ring;password=sesame", "USER:PASSWORD@"),
         ("u:sesame@a?timeout=1s", "memcache://USER:PASSWORD@"),
         ("redis://u:sesame@a", "memcache://USER:PASSWORD@"),
+        ("memcache://u:sesame", "USER:PASSWORD@"),
+        ("memcache://u:sesame?timeout=1s", "USER:PASSWORD@"),
+        ("memcache://u:1,x:sesame", "USER:PASSWORD@"),
+        ("\"memcache://u:sesame\"", "USER:PASSWORD@"),
+        ("dns+memcache://u:sesame", "USER:PASSWORD@"),
+        ("redis://u:sesame", "USER:PASSWORD@"),
+        ("memcache://u:sesame #x@h", "%23"),
+        ("memcache://u:1?sesame #x@h", "%23"),
+        ("u:sesame #x@h", "%23"),
+        ("memcache://a:1?timout=1s", "\"timout\""),
+        ("a:1 # ops@example.com\nb:x", "port \"x\""),
         ("memcache://sesame@a", "USER:PASSWORD@"),
         ("memcache://u:sesame?sesame@a", "%3F"),
         ("memcache://u:sesame@a,memcache://u:sesame@b", "comes once"),
@@ -225,7 +236,7 @@ proptest! {
     #[test]
     fn no_punctuation_in_a_password_brings_it_out(
         start in "(dns\\+)?(memcache://)?",
-        password in "(zq|[1@?&=#,;:/%+'\"(\\[é]){1,8}",
+        password in "(zq| #|[1@?&=#,;:/%+'\"(\\[é]){1,8}",
         end in "(,b)?(:x)?(\\?timeout=1s?)?",
     ) {
         if let Err(error) = format!("{start}u:{password}@a{end}").parse::<Config>() {

@@ -28,8 +28,29 @@ pub(super) fn read(text: &str) -> Result<Config> {
     if let Ok(servers) = parse_servers([text]) {
         return Ok(Config::new(Source::List(servers)));
     }
-    let text = without_comments(text);
-    let text = unquoted(&text);
+    let read = read_uncommented(&Vec::from_iter(lines(text).map(|(code, _)| code)).join("\n"));
+    if read.is_err() && lines(text).any(may_be_broken_login) {
+        return Err(Error::config(format_args!(
+            "a server is malformed, and is not quoted since it may hold a password; write HOST:PORT with a port from 1 to 65535, or for credentials {CREDENTIALS}, with a space as %20 and # as %23"
+        )));
+    }
+    read
+}
+
+/// Whether the line is malformed, and may be a `USER:PASSWORD` whose `@` is missing or was taken
+/// for part of a comment.
+fn may_be_broken_login((code, comment): (&str, &str)) -> bool {
+    if comment.contains('@') && code.contains(':') {
+        return read_uncommented(code).is_err();
+    }
+    let code = unquoted(code);
+    let head = code.split_once('?').map_or(code, |(head, _)| head);
+    let has_colon = |(_, rest): (&str, &str)| rest.contains(':');
+    !code.contains('@') && head.split_once("://").is_some_and(has_colon) && read_head(head).is_err()
+}
+
+fn read_uncommented(text: &str) -> Result<Config> {
+    let text = unquoted(text);
     let (head, query) = text.split_once('?').unwrap_or((text, ""));
     if query.contains('@') {
         return Err(Error::config(
@@ -131,15 +152,15 @@ fn decode(text: &str) -> Option<Cow<'_, str>> {
     percent_decode_str(text).decode_utf8().ok()
 }
 
-/// A `#` inside a word stays, since it may be in a password.
-fn without_comments(text: &str) -> String {
-    let lines = text.lines().flat_map(|line| line.split('\r')).map(|line| {
+/// Each line, split before its comment. A `#` inside a word starts none, since it may be in a
+/// password.
+fn lines(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.lines().flat_map(|line| line.split('\r')).map(|line| {
         let line = line.trim_start_matches('\u{feff}');
         let starts_word = |at: &usize| !line[..*at].ends_with(|c: char| !c.is_whitespace());
         let comment = line.match_indices('#').map(|(at, _)| at).find(starts_word);
-        &line[..comment.unwrap_or(line.len())]
-    });
-    Vec::from_iter(lines).join("\n")
+        line.split_at(comment.unwrap_or(line.len()))
+    })
 }
 
 /// Some readers of `.env` files leave the quotes on.
