@@ -13,7 +13,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use memshard::{BoxError, Client, FetchError, Freshness, Loaded, Ttl};
+use memshard::{BoxError, Client, ErrorKind, FetchError, Freshness, Loaded, Ttl};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::Deserialize;
 
@@ -102,6 +102,14 @@ async fn read_user(
     Ok(Json(row.ok_or(StatusCode::NOT_FOUND)?.0))
 }
 
+/// A handler is dropped when its visitor hangs up. A task is not, so no write is left without its
+/// delete.
+async fn run_to_end(
+    work: impl Future<Output = Result<StatusCode, Failure>> + Send + 'static,
+) -> Result<StatusCode, Failure> {
+    tokio::spawn(work).await.map_err(BoxError::from)?
+}
+
 /// The database comes first. The delete then wins over any load that read the old row.
 async fn write_user(
     State(App {
@@ -110,13 +118,16 @@ async fn write_user(
     Path((tenant, id)): Path<(u64, u64)>,
     Json(user): Json<User>,
 ) -> Result<StatusCode, Failure> {
-    database.write(tenant, id, user).await?;
-    // The client sends a failed delete again when its server is back.
-    match cache.get::<String>(generation_key(tenant)).await {
-        Ok(Some(generation)) => cache.delete(user_key(tenant, &generation, id)).await?,
-        _ => cache.delete(generation_key(tenant)).await?,
-    };
-    Ok(StatusCode::NO_CONTENT)
+    run_to_end(async move {
+        database.write(tenant, id, user).await?;
+        // The client sends a failed delete again when its server is back.
+        match cache.get::<String>(generation_key(tenant)).await {
+            Ok(Some(generation)) => cache.delete(user_key(tenant, &generation, id)).await?,
+            _ => cache.delete(generation_key(tenant)).await?,
+        };
+        Ok(StatusCode::NO_CONTENT)
+    })
+    .await
 }
 
 async fn invalidate(
@@ -141,20 +152,23 @@ async fn import(
     let lock = lock.ok_or(StatusCode::CONFLICT)?;
     let users = Json::<BTreeMap<u64, User>>::from_request(upload, &()).await;
     let Json(users) = users.map_err(|rejection| rejection.status())?;
-    let written = async {
-        for (id, user) in users {
-            if !lock.extend(LONGEST_IMPORT_STEP).await? {
-                return Err(Failure(StatusCode::CONFLICT));
+    run_to_end(async move {
+        let written = async {
+            for (id, user) in users {
+                if !lock.extend(LONGEST_IMPORT_STEP).await? {
+                    return Err(Failure(StatusCode::CONFLICT));
+                }
+                database.write(tenant, id, user).await?;
             }
-            database.write(tenant, id, user).await?;
+            Ok(StatusCode::NO_CONTENT)
         }
-        Ok(StatusCode::NO_CONTENT)
-    }
-    .await;
-    // Half an import changes rows too.
-    cache.delete(generation_key(tenant)).await?;
-    lock.release().await?;
-    written
+        .await;
+        // Half an import changes rows too.
+        cache.delete(generation_key(tenant)).await?;
+        lock.release().await?;
+        written
+    })
+    .await
 }
 
 /// A tenant's minute starts with its first request.
@@ -221,8 +235,15 @@ impl From<StatusCode> for Failure {
 
 impl From<BoxError> for Failure {
     fn from(error: BoxError) -> Failure {
-        eprintln!("a request failed: {error}");
-        Failure(match error.downcast_ref::<memshard::Error>() {
+        let cache_error = error.downcast_ref::<memshard::Error>();
+        match cache_error.map(memshard::Error::kind) {
+            // Its message names the key, which may hold a session's token.
+            Some(ErrorKind::Decode) => {
+                eprintln!("a request failed: a cached value does not decode")
+            }
+            _ => eprintln!("a request failed: {error}"),
+        }
+        Failure(match cache_error {
             Some(error) if error.is_outage() => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         })
