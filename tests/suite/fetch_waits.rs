@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use memshard::{Client, ErrorKind, Freshness, ServerState};
+use memshard::{Client, ErrorKind, Freshness, Loaded, ServerState, Ttl};
 use memshard_stub::Stub;
 use memshard_tests::{
     Backend, HOUR, ServerOptions, Trace, connect, eventually, in_time, keys, on_both, until_state,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::common::{Load, Outage, clients, fetch_or, kind, long_lease, one_server, text};
 
@@ -140,6 +140,98 @@ async fn each_of_two_hung_loads_costs_a_lease() {
             assert_eq!((run.loads, run.failures), (loads, 0));
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_leave_within_a_lease_take_over_from_a_hung_load() {
+    let (_stub, clients) = processes(2).await;
+    let freshness = Freshness::from(HOUR).lease(SECOND);
+    let _hung = Load::begin(&clients[0], "k", freshness).await;
+    let request = || timeout(SECOND * 7 / 10, fetch_or(&clients[1], "k", freshness, "b"));
+    assert!(request().await.is_err());
+    assert_eq!(request().await.unwrap(), "b");
+    assert_eq!(text(&clients[0], "k").await.unwrap(), "b");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_failure_leaves_the_second_load_to_answer_everyone() {
+    let freshness = Freshness::from(HOUR).lease(SECOND);
+    for (count, millis) in [(1, 1000), (1, 1300), (4, 1000), (4, 1300)] {
+        for is_cancelled in [false, true] {
+            let (_stub, clients) = processes(count).await;
+            let first = Load::begin(&clients[0], "k", freshness).await;
+            let end = async {
+                sleep(Duration::from_millis(millis)).await;
+                match is_cancelled {
+                    true => first.cancel().await,
+                    false => assert!(first.end(Err(Outage)).await.is_err()),
+                }
+            };
+            let loads = Cell::new(0);
+            let loader = || async {
+                loads.set(loads.get() + 1);
+                sleep(SECOND * 7 / 10).await;
+                Ok::<_, Outage>(2u8)
+            };
+            let callers = clients.iter().cycle().take(19);
+            let calls = join_all(callers.map(|cache| cache.fetch("k", freshness, loader)));
+            let ((), answers) = tokio::join!(end, calls);
+            assert!(answers.iter().all(|it| matches!(it, Ok(2))));
+            let refused = clients.iter().map(|it| it.snapshot()[0].refused_fills);
+            assert_eq!((loads.get(), refused.sum::<u64>()), (1, 0));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_failure_that_nobody_waited_for_costs_a_lease_at_most() {
+    let freshness = Freshness::from(HOUR).lease(SECOND);
+    for (next, limit) in [(0, 0.1), (1, 1.2)] {
+        let (_stub, clients) = processes(2).await;
+        let first = Load::begin(&clients[0], "k", freshness).await;
+        sleep(SECOND * 13 / 10).await;
+        first.cancel().await;
+        let began = Instant::now();
+        fetch_or(&clients[next], "k", freshness, "b").await;
+        assert_within(began.elapsed(), limit);
+        assert_eq!(text(&clients[0], "k").await.unwrap(), "b");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn closing_gives_a_background_reload_one_lease() {
+    for (time, stored) in [(FOREVER, "old"), (SECOND * 3 / 4, "new")] {
+        let (_stub, clients) = processes(2).await;
+        let cache = &clients[0];
+        cache.set("k", "old", HOUR).await.unwrap();
+        cache.invalidate("k", SECOND * 300).await.unwrap();
+        let loader = move || async move {
+            sleep(time).await;
+            Ok::<_, Outage>(Loaded::new("new".to_owned()))
+        };
+        let fetch = cache.fetch_ahead("k", Freshness::from(HOUR).lease(SECOND), loader);
+        assert_eq!(fetch.await.unwrap().unwrap(), "old");
+        let began = Instant::now();
+        cache.close().await;
+        assert_within(began.elapsed(), 1.1);
+        assert_eq!(text(&clients[1], "k").await.unwrap(), stored);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lifetime_that_the_loader_chose_is_refreshed_under_an_endless_ttl() {
+    let (stub, clients) = processes(1).await;
+    let freshness = Freshness::from(Ttl::NEVER).refresh_ahead(SECOND * 30);
+    let fetch = async |key, loaded: Loaded<u8>| {
+        let loader = || async { Ok::<_, Outage>(loaded) };
+        clients[0].fetch_with(key, freshness, loader).await.unwrap()
+    };
+    fetch("k", Loaded::new(1).ttl(Ttl::secs(100))).await;
+    fetch("endless", Loaded::new(1)).await;
+    assert_eq!(fetch("k", Loaded::new(2)).await, Some(1));
+    stub.advance_clock(SECOND * 80);
+    assert_eq!(fetch("k", Loaded::new(2)).await, Some(2));
+    assert_eq!(fetch("endless", Loaded::new(2)).await, Some(1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -80,9 +80,9 @@ impl<T: Encode + Decode> Loading<T> {
             };
             Box::pin(caller.send(deletes, spend)).await;
         }
-        for (load, stored) in loads {
-            drop(load.lease);
-            if let Some(loader) = load.loader {
+        for (mut load, stored) in loads {
+            drop(load.lease.take());
+            if let Some(loader) = load.loader.take() {
                 loader.finish(stored);
             }
         }

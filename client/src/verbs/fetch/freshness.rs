@@ -51,7 +51,7 @@ impl Freshness {
     #[must_use]
     pub fn refresh_ahead(self, time: Duration) -> Freshness {
         let seconds = whole_seconds(time);
-        let ttl = self.ttl.remaining_secs().unwrap_or(0);
+        let ttl = self.ttl.remaining_secs().unwrap_or(u64::MAX);
         Freshness {
             refresh_ahead: if seconds < ttl { seconds } else { ttl / 2 },
             ..self

@@ -5,10 +5,11 @@
 //! overlapping batches cannot deadlock.
 
 use std::collections::HashSet;
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::future::{join_all, select_all};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use futures_util::future::{join_all, select, select_all};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::running_loads::Loader;
 use super::slot::{Caller, Load, Slot, State};
@@ -231,9 +232,18 @@ impl<T: Decode> Loading<T> {
         }
         let router = &self.caller.client.shared.router;
         let (open, reload) = (router.hold_open(), reload(background));
+        let (watched, lease) = (router.clone(), self.caller.freshness.lease);
         router.fleet.context.runtime.spawn(async move {
+            // Ends within a lease of the call to `close`.
+            let closing = async {
+                let step = lease / 16;
+                while !watched.is_closing() {
+                    sleep(step).await;
+                }
+                sleep(lease - step).await;
+            };
             // Once the old values have expired, nothing that it loads could be stored.
-            let _ = timeout(longest, reload).await;
+            let _ = timeout(longest, select(pin!(reload), pin!(closing))).await;
             drop(open);
         });
     }

@@ -15,6 +15,7 @@ mod notes;
 mod one;
 mod patience;
 mod running_loads;
+mod sightings;
 mod slot;
 mod watching;
 

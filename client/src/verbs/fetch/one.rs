@@ -112,8 +112,8 @@ impl Client {
     /// [invalidated](Self::invalidate) is returned at once and reloaded in a task of its own. Only
     /// a miss waits for the loader.
     ///
-    /// [`close`](Self::close) waits for such a task. It is dropped once the old value has expired
-    /// and a lease has passed.
+    /// [`close`](Self::close) waits for such a task for one [lease](Freshness::lease) at most.
+    /// Otherwise it is dropped once the old value has expired and a lease has passed.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {

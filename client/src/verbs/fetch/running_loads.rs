@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::patience::LoadId;
+use super::sightings::Sightings;
 use crate::key::Key;
 use crate::value::Raw;
 use crate::wire::Token;
@@ -25,6 +26,7 @@ struct Table {
     /// Lets writes skip the lock.
     len: AtomicUsize,
     next_id: AtomicU64,
+    sightings: Mutex<Sightings>,
 }
 
 /// The loads of one key. The first to succeed answers for all.
@@ -71,6 +73,11 @@ impl RunningLoads {
         let running = self.0.running.lock();
         let loads = running.get(key)?;
         loads.are_for(Some(token)).then(|| loads.join())?
+    }
+
+    /// When this process first saw the placeholder that it sees now.
+    pub(super) fn first_seen(&self, key: &Key, token: Token) -> Instant {
+        self.0.sightings.lock().first(key, token, Instant::now())
     }
 
     /// Starts a load, unless `limit` of them are running.
@@ -147,6 +154,11 @@ impl Loader {
 
     pub fn arrival(&self) -> Arrival {
         self.sender.subscribe()
+    }
+
+    /// Tells later callers how old the placeholder is that this load leaves behind.
+    pub fn leave_placeholder(&self, token: Token, made: Instant) {
+        self.table.sightings.lock().first(&self.key, token, made);
     }
 
     /// Hands the answer to the callers that wait.

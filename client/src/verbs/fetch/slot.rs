@@ -1,5 +1,6 @@
 //! One key of a fetch: given what the server said, whether its caller answers, loads or waits.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -73,6 +74,8 @@ pub(super) struct Load<T> {
     pub has_rival: bool,
     /// When to lengthen the placeholder's life.
     pub renew_at: Option<Instant>,
+    /// If it made the placeholder: from then until another load may take over.
+    term: Option<Range<Instant>>,
 }
 
 #[derive(Clone, Copy)]
@@ -113,6 +116,7 @@ impl<T> Load<T> {
             cached: None,
             has_rival: false,
             renew_at: None,
+            term: None,
         }
     }
 
@@ -120,6 +124,22 @@ impl<T> Load<T> {
     /// caller that has just read the old item would win it.
     pub fn spend_lease(&mut self) {
         self.lease.iter_mut().for_each(Found::spend_lease);
+    }
+}
+
+/// An overdue load leaves its placeholder, which a load that took over needs in order to be stored.
+/// If none has, the next caller to find it overdue does, or it expires.
+impl<T> Drop for Load<T> {
+    fn drop(&mut self) {
+        if let Some(term) = &self.term
+            && term.end <= Instant::now()
+            && let Some(found) = self.lease.as_mut().filter(|it| it.lease.is_some())
+        {
+            found.spend_lease();
+            if let Some(loader) = &self.loader {
+                loader.leave_placeholder(found.token, term.start);
+            }
+        }
     }
 }
 
@@ -213,7 +233,8 @@ impl<T: Decode> Slot<T> {
         let (shared, token) = (&caller.client.shared, found.token);
         if found.lease.is_some() {
             let mut load = self.load(caller, Permit::Replace(token));
-            load.renew_at = Some(Instant::now() + caller.freshness.lease / 2);
+            let (now, lease) = (Instant::now(), caller.freshness.lease);
+            (load.renew_at, load.term) = (Some(now + lease / 2), Some(now..now + lease));
             return self.begin(caller, load, Some(found));
         }
         if caller.client.is_in_loader_of(&self.key, Some(token.cas)) {
@@ -223,7 +244,10 @@ impl<T: Decode> Slot<T> {
         if joined.is_none() && shared.router.take_lost_lease(&self.key) {
             return State::Ask(Command::DeleteIf(token));
         }
-        let began = joined.as_ref().map_or_else(Instant::now, |it| it.oldest.1);
+        let began = match &joined {
+            Some(joined) => joined.oldest.1,
+            None => shared.loads.first_seen(&self.key, token),
+        };
         let verdict = self.judge(caller, (LoadId::OnServer(token.cas), began));
         let is_joined = joined.is_some();
         self.arrival = joined.map(|it| it.arrival).or(self.arrival.take());
@@ -347,11 +371,12 @@ impl<T: Decode> Slot<T> {
         load
     }
 
-    fn begin(&self, caller: &Caller, load: Load<T>, lease: Option<Found>) -> State<T> {
+    fn begin(&self, caller: &Caller, mut load: Load<T>, lease: Option<Found>) -> State<T> {
         if self.patience.has_waited() {
             Event::Takeover.record(&caller.client, &self.key);
         }
-        State::Load(Box::new(Load { lease, ..load }))
+        load.lease = lease;
+        State::Load(Box::new(load))
     }
 }
 
