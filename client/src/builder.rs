@@ -244,14 +244,15 @@ impl Builder {
         servers: impl IntoConfig<Form>,
     ) -> impl Future<Output = Result<Client>> + Send {
         let config = servers.into_config();
-        async move {
+        // Boxed, since it is large and its callers' futures would each hold it.
+        Box::pin(async move {
             let config = config?;
             let builder = self.configure(&config)?;
             match config.source() {
                 Source::List(list) => builder.checked().await?.start(Layout::of(Ok(list))).await,
                 source => builder.discover(source).await,
             }
-        }
+        })
     }
 
     /// Builds a client that follows the servers that `source` finds. The first list must be good.

@@ -67,3 +67,22 @@ async fn a_shared_fleet_has_no_roster() {
     }
     assert_eq!(total(&commands), 0);
 }
+
+/// A debug build copies a future many times over, on its caller's stack.
+#[tokio::test]
+async fn no_future_is_large() {
+    let list = stubs(1).await.addresses();
+    let (client, ttl) = (connect(&list).await, memshard::Ttl::NEVER);
+    let load = async || Ok::<u64, std::convert::Infallible>(1);
+    let sizes = [
+        size_of_val(&memshard::Client::connect(&list)),
+        size_of_val(&memshard::Client::builder().connect(&list)),
+        size_of_val(&client.set_servers(&list)),
+        size_of_val(&client.get::<u64>("k")),
+        size_of_val(&client.set("k", 1, ttl)),
+        size_of_val(&client.fetch("k", ttl, load)),
+        size_of_val(&client.lock("k", ttl)),
+        size_of_val(&client.close()),
+    ];
+    assert!(sizes.iter().all(|size| *size <= 4096), "{sizes:?}");
+}

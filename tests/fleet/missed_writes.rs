@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use memshard::{Client, ServerState};
+use memshard_stub::{Fault, When};
 use memshard_tests::{Backend, Fleet, HOUR, Relay, connect, eventually, keys, until_state};
 use tokio::time::Instant;
 
@@ -130,12 +131,11 @@ async fn nothing_is_left_to_read_once_the_deletes_are_done() {
     rig.fail_to_delete(&writer, &rig.doomed).await;
     rig.until_deleted(&reader).await;
     pass(5).await;
-    let fleet = xxhash_rust::xxh3::xxh3_64(b"default");
-    let index = format!("memshard:own:missed:{fleet:x}");
+    let index = index();
     let watch = |server| {
         assert_eq!(stub(server).peek(&index), None);
-        let reads = memshard_stub::When::any().key(&index);
-        stub(server).inject(reads, memshard_stub::Fault::Delay(Duration::ZERO))
+        let reads = When::any().key(&index);
+        stub(server).inject(reads, Fault::Delay(Duration::ZERO))
     };
     let reads = Vec::from_iter(rig.fleet.iter().skip(1).map(watch));
     writer.close().await;
@@ -181,4 +181,101 @@ async fn a_failed_cas_or_update_destroys_nothing() {
     pass(5).await;
     rig.heal(&writer).await;
     assert_eq!(read(&writer, key).await, Some(7));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_process_does_without_a_server_that_is_to_be_void() {
+    let rig = Rig::new(Backend::Stub, 2).await;
+    let writer = connect(&rig.relayed).await;
+    let (many, _) = split(&writer, "s0", &keys(50_000));
+    rig.fail_to_delete(&writer, &many).await;
+    assert!(writer.close().await.is_empty());
+    let slow = Fault::Delay(Duration::from_millis(5));
+    let slow = |server| stub(server).inject(When::any().key(ROSTER), slow.clone());
+    let _slow = Vec::from_iter(rig.fleet.iter().map(slow));
+    assert_eq!(hits(&connect(&rig.direct).await, &rig.doomed, 1).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_backlog_is_deleted_once() {
+    let rig = Rig::new(Backend::Stub, 2).await;
+    let writer = connect(&rig.relayed).await;
+    let (many, _) = split(&writer, "s0", &keys(6_000));
+    rig.fail_to_delete(&writer, &many).await;
+    writer.close().await;
+    let slow = Fault::Delay(Duration::from_millis(1));
+    let deletes = stub(&rig.fleet[0]).inject(When::commands(["md"]), slow);
+    let _reader = connect(&rig.direct).await;
+    pass(30).await;
+    assert_eq!(deletes.count(), many.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_note_that_turns_up_late_does_not_repeat_the_writers_own_delete() {
+    let rig = Rig::new(Backend::Stub, 2).await;
+    let to_holder = Relay::start(rig.fleet[1].address()).await;
+    let list = [
+        rig.relayed[0].clone(),
+        format!("s1={}", to_holder.address()),
+    ];
+    let (writer, key) = (connect(&list).await, &rig.doomed[0]);
+    rig.fail_to_delete(&writer, &rig.doomed).await;
+    pass(3).await;
+    to_holder.cut();
+    pass(3).await;
+    rig.heal(&writer).await;
+    assert!(take_lock(&writer, key).await);
+    to_holder.heal();
+    pass(10).await;
+    assert!(!take_lock(&writer, key).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_that_fail_again_and_again_cost_no_others() {
+    let rig = Rig::new(Backend::Stub, 2).await;
+    let writer = connect(&rig.relayed).await;
+    let long = Vec::from_iter((0..400).map(|index| format!("{index:0240}")));
+    let (hot, _) = split(&writer, "s0", &long);
+    for _ in 0..40 {
+        rig.fail_to_delete(&writer, &hot).await;
+        pass(1).await;
+    }
+    rig.heal(&writer).await;
+    pass(10).await;
+    assert_eq!(hits(&writer, &rig.spared, 1).await, rig.spared.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_process_that_has_missed_a_change_discards_no_notes() {
+    let rig = Rig::new(Backend::Stub, 3).await;
+    let (old, mut links) = (&rig.direct[1..], Vec::new());
+    connect(&rig.direct).await.set_servers(old).await.unwrap();
+    for server in rig.fleet.iter().skip(1) {
+        links.push(Relay::start(server.address()).await);
+    }
+    let through = [1, 2].map(|index| format!("s{index}={}", links[index - 1].address()));
+    let away = passive(&through).await;
+    pass(70).await;
+    links.iter().for_each(Relay::cut);
+    let writer = connect(&rig.relayed).await;
+    pass(10).await;
+    assert!(is_in_force(&writer, &rig.relayed));
+    put_all(&writer, &rig.doomed, 1).await;
+    rig.fail_to_delete(&writer, &rig.doomed).await;
+    writer.close().await;
+    links.iter().for_each(Relay::heal);
+    pass(5).await;
+    assert_eq!(away.placement().servers().len(), 3);
+    assert!(
+        rig.fleet
+            .iter()
+            .skip(1)
+            .any(|it| stub(it).peek(&index()).is_some())
+    );
+    assert_eq!(hits(&connect(&rig.direct).await, &rig.doomed, 1).await, 0);
+}
+
+fn index() -> String {
+    let fleet = xxhash_rust::xxh3::xxh3_64(b"default");
+    format!("memshard:own:missed:{fleet:x}")
 }

@@ -17,6 +17,7 @@ use super::published::{LiveView, Published};
 use super::roster::{Replacement, Roster};
 use super::rules::{Rules, Surroundings};
 use super::server_list::{Id, name_some};
+use super::timing::LEASE;
 use super::view::{Basis, View};
 use crate::error::Result;
 
@@ -190,7 +191,8 @@ impl Keeper {
             }
         }
         let published = &self.process.published;
-        (self.missed_writes).advance(&published.view(), self.rules.history());
+        let is_current = (self.rules.confirmed_at()).is_some_and(|at| at.elapsed() <= LEASE);
+        (self.missed_writes).advance(&published.view(), self.rules.roster(), is_current);
         published.renew(self.lease_start());
         if self.rules.take_doubts() {
             self.process.published.doubts.notify_one();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::roster::{History, NumberedLayout, Replacement, Roster};
+use super::roster::{NumberedLayout, Replacement, Roster};
 use super::server_list::{Id, ServerList};
 
 pub(super) struct Config {
@@ -75,7 +75,10 @@ impl Config {
     /// Forgets the replacements that `roster` has recorded or has no need of, and finds those that
     /// this process has yet to make.
     pub fn settle_replacements(&mut self, roster: &Roster) {
-        let (history, in_use) = (&roster.history, servers_in_use(roster));
+        let (history, in_use) = (
+            &roster.history,
+            BTreeSet::from_iter(roster.servers_in_use()),
+        );
         self.replaced
             .retain(|id, ours| in_use.contains(id) && !history.records(id, *ours));
         let outdated = |(id, address): (&Id, &u32)| {
@@ -92,7 +95,7 @@ impl Config {
         let is_longer = self.list.members.len() > in_force.list.members.len();
         let (known, lacking): (BTreeSet<Id>, BTreeSet<Id>) =
             (in_force.list.ids().cloned()).partition(|id| self.known.contains(id));
-        let in_use = servers_in_use(roster);
+        let in_use = BTreeSet::from_iter(roster.servers_in_use());
         let is_unused = |id: &&Id| !listed.contains(id) && !in_use.contains(id);
         let layouts = history.layouts.iter();
         let sources: BTreeSet<Id> = layouts.flat_map(NumberedLayout::sources).cloned().collect();
@@ -111,9 +114,4 @@ impl Config {
             unused: self.known.iter().filter(is_unused).cloned().collect(),
         }
     }
-}
-
-fn servers_in_use(roster: &Roster) -> BTreeSet<&Id> {
-    let histories = [&roster.history].into_iter().chain(roster.next());
-    histories.flat_map(History::servers_in_use).collect()
 }

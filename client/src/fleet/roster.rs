@@ -141,6 +141,12 @@ impl Roster {
         }
     }
 
+    /// The servers that calls may need, now or after an announced change.
+    pub fn servers_in_use(&self) -> impl Iterator<Item = &Id> {
+        let histories = [&self.history].into_iter().chain(self.next());
+        histories.flat_map(History::servers_in_use)
+    }
+
     /// The layout that is in force, or that an announced change will put there.
     pub fn coming(&self) -> &NumberedLayout {
         self.next().unwrap_or(&self.history).in_force()

@@ -515,7 +515,7 @@ impl Rules {
     }
 
     /// The fleet's, if this process goes by that.
-    pub fn history(&self) -> Option<&History> {
+    fn history(&self) -> Option<&History> {
         let roster = self.roster().filter(|_| !self.role.is_stranger)?;
         Some(&roster.history)
     }

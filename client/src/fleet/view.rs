@@ -49,7 +49,6 @@ pub(crate) struct View<S> {
     next: Option<Owners>,
     pub is_frozen: bool,
     /// It is by this process's own list, and the fleet's other processes go by another.
-    #[cfg_attr(not(feature = "drain"), allow(dead_code))]
     pub is_stranger: bool,
     /// No change is coming that would spare this process the servers that it lacks.
     pub is_held_up: bool,

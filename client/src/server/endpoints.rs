@@ -15,9 +15,10 @@ use super::state::State;
 use crate::connection::{Deadline, Peer, Queue};
 use crate::error::{Effect, Error, ErrorKind};
 use crate::key::Key;
-use crate::wire::{Command, Op, Reply, Sent};
+use crate::wire::{Command, Mode, Op, Reply, Sent};
 
 const BATCH: usize = 1024;
+const RECEIPT_SECONDS: u32 = 24 * 3600;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -206,6 +207,22 @@ impl Endpoints {
         found.map(|(id, _)| *id).collect()
     }
 
+    /// If this fails, the batches may be carried out once more.
+    pub async fn leave_receipts(&self, batches: impl IntoIterator<Item = u64>, deadline: Deadline) {
+        let store = Command::Store {
+            mode: Mode::Add,
+            raw: bytes::Bytes::from_static(b"1").into(),
+            exptime: RECEIPT_SECONDS,
+        };
+        let stores = batches
+            .into_iter()
+            .map(|id| Op::new(receipt(id), store.clone()));
+        let stores = Vec::from_iter(stores);
+        if !stores.is_empty() {
+            self.send(stores, deadline).await;
+        }
+    }
+
     /// Deletes those of `keys` that are still dirty, and returns the failures.
     async fn clean(&self, keys: Vec<Key>, deadline: Deadline) -> HashMap<Key, Error> {
         let pending = &self.state.pending_deletes;
@@ -241,6 +258,7 @@ impl Endpoints {
                 Err(error) => drop(failures.insert(op.key, error)),
             }
         }
+        self.leave_receipts(pending.take_finished(), deadline).await;
         failures
     }
 }

@@ -20,8 +20,8 @@ use tokio::task::AbortHandle;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use lease::{Found, Lease, Outcome, Reply};
+pub(crate) use pending_deletes::Batch;
 pub use pending_deletes::Unsent;
-pub(crate) use pending_deletes::{Batch, receipt};
 pub(crate) use state::{OnReconnect, unique_id};
 
 use self::endpoint_task::EndpointTask;
@@ -276,6 +276,12 @@ impl Server {
     /// Those of `batches` that some process has carried out on this server.
     pub async fn receipts(&self, batches: impl Iterator<Item = u64>) -> HashSet<u64> {
         self.endpoints.receipts(batches, self.deadline()).await
+    }
+
+    pub async fn leave_receipts(&self, batches: impl Iterator<Item = u64>) {
+        self.endpoints
+            .leave_receipts(batches, self.deadline())
+            .await
     }
 
     /// Deletes what it can of the dirty keys. If the server is down, it is dialled once more.

@@ -2,7 +2,7 @@
 
 mod passing;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -40,6 +40,8 @@ struct State {
     overflow: Option<Overflow>,
     /// Some entries may be in a batch, and so can make room.
     has_passed: bool,
+    /// The latest batches that it has passed on.
+    batches: VecDeque<u64>,
 }
 
 #[derive(Default)]

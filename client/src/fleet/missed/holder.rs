@@ -1,6 +1,6 @@
 //! Leaving missed writes on a server that holds them for another, and carrying them out.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,11 +8,8 @@ use bytes::Bytes;
 use super::notes::{Line, Names, read_batches, read_index, write_batch, write_index};
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::server::{Batch, Found, Reply, Server, receipt};
+use crate::server::{Batch, Found, Reply, Server};
 use crate::wire::{Command, Mode, Op, Token};
-
-/// How long a receipt says that a batch has been carried out.
-const RECEIPT_SECONDS: u32 = 24 * 3600;
 
 pub(super) struct Holder<'a> {
     pub server: &'a Arc<Server>,
@@ -39,17 +36,19 @@ impl Holder<'_> {
     /// Leaves `batch` for the server with the hash `server`, or `void` if it is given.
     pub async fn leave(&self, server: u64, batch: &Batch, void: Option<u32>) -> Result<()> {
         let notes = self.names.notes(server);
-        let is_listed = void.is_none() && self.extend(&notes, write_batch(batch)).await?;
+        let is_full = void.is_none() && !self.extend(&notes, write_batch(batch)).await?;
         // This changes the index's token, so that whoever is taking our line out has to look again.
         self.extend(&self.names.index, Bytes::new()).await?;
         let lines = self.index().await?.map(|it| it.0).unwrap_or_default();
         let is_void = |line: &Line| line.server == server && line.void.is_some();
-        let void = match void {
-            // The notes are full, and one void covers every batch that finds them so.
-            None if !is_listed && lines.iter().any(is_void) => return Ok(()),
-            None if !is_listed => Some(batch.id as u32),
-            void => void,
-        };
+        if is_full && lines.iter().any(is_void) {
+            // One void covers every batch that finds the notes full.
+            return Ok(());
+        }
+        if is_full && self.compact(&notes).await? {
+            return Box::pin(self.leave(server, batch, None)).await;
+        }
+        let void = void.or(is_full.then_some(batch.id as u32));
         let line = Line { server, void };
         if lines.contains(&line) {
             return Ok(());
@@ -61,6 +60,26 @@ impl Holder<'_> {
         let ring = store(Mode::Extend, Bytes::new(), 0);
         run(self.server, [(self.names.roster.clone(), ring)].into_iter()).await?;
         Ok(())
+    }
+
+    /// Keeps each key only in its latest batch, if that halves the notes. Keys that fail again
+    /// and again would otherwise fill them. Says whether it is worth trying to add to them.
+    async fn compact(&self, key: &Key) -> Result<bool> {
+        let Some(notes) = self.read(key).await? else {
+            return Ok(false);
+        };
+        let (mut batches, mut seen) = (read_batches(&notes.raw.bytes), HashSet::new());
+        for batch in batches.iter_mut().rev() {
+            batch.keys.retain(|key| seen.insert(key.clone()));
+        }
+        batches.retain(|batch| !batch.keys.is_empty());
+        let text = Bytes::from_iter(batches.iter().flat_map(write_batch));
+        if text.len() * 2 >= notes.raw.bytes.len() {
+            return Ok(false);
+        }
+        let compacted = store(Mode::Fill(notes.token), text, 0);
+        run(self.server, [(key.clone(), compacted)].into_iter()).await?;
+        Ok(true)
     }
 
     /// False if the item would grow too large.
@@ -123,16 +142,14 @@ impl Holder<'_> {
             let done = owner.receipts(batches.iter().map(|it| it.id)).await;
             batches.retain(|batch| !done.contains(&batch.id));
             let keys = batches.iter().flat_map(|batch| &batch.keys);
-            let keys: std::collections::HashSet<&Key> = keys.collect();
+            let keys: HashSet<&Key> = keys.collect();
             if !keys.is_empty() {
                 run(
                     owner,
                     keys.into_iter().map(|it| (it.clone(), Command::Delete)),
                 )
                 .await?;
-                let signed = store(Mode::Add, Bytes::from_static(b"1"), RECEIPT_SECONDS);
-                let receipts = batches.iter().map(|it| (receipt(it.id), signed.clone()));
-                run(owner, receipts).await?;
+                owner.leave_receipts(batches.iter().map(|it| it.id)).await;
             }
         }
         let removal = [(key, Command::DeleteIf(notes.token))].into_iter();

@@ -4,7 +4,7 @@
 mod holder;
 mod notes;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ pub(super) use self::notes::Names;
 use self::holder::Holder;
 use self::notes::{Line, server_hash};
 use super::published::LiveView;
-use super::roster::{History, Replacement};
+use super::roster::{Replacement, Roster};
 use super::server_list::Id;
 use super::timing::{PATIENCE, POLL};
 use crate::error::Result;
@@ -28,8 +28,8 @@ use crate::wire::Token;
 const COPIES: usize = 2;
 const LOOKED_AT: usize = 7;
 const PASS_INTERVAL: Duration = Duration::from_millis(250);
-/// How long calls can be held up by deletes that are under way.
-const LONGEST_LOOK: Duration = Duration::from_secs(2);
+/// How long calls wait for a look. The look goes on, since starting again would repeat its deletes.
+const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 
 /// Decides when to pass missed writes on, and when to look for those of other processes.
 pub(super) struct MissedWrites {
@@ -38,6 +38,7 @@ pub(super) struct MissedWrites {
     /// Counts connections, and how many of them a finished look began after.
     connections: u64,
     covered: u64,
+    awaited_since: Option<Instant>,
     look_at: Option<Instant>,
     pass_at: Instant,
     /// The roster's token on each server that has been polled.
@@ -59,6 +60,7 @@ impl MissedWrites {
             running: None,
             connections: 1,
             covered: 0,
+            awaited_since: None,
             look_at: None,
             pass_at: Instant::now(),
             tokens: HashMap::new(),
@@ -68,6 +70,7 @@ impl MissedWrites {
     /// A server that has come back may have missed writes.
     pub fn handle_connection(&mut self) {
         self.connections += 1;
+        self.awaited_since = None;
     }
 
     pub fn handle_token(&mut self, server: &Id, token: Option<Token>) {
@@ -83,15 +86,20 @@ impl MissedWrites {
     /// Whether calls have to wait for a look.
     pub fn is_awaited(&self) -> bool {
         self.covered < self.connections
+            && (self.awaited_since).is_none_or(|since| since.elapsed() < LONGEST_WAIT)
     }
 
-    /// Starts what is due. `history` is the fleet's, if this process goes by that.
-    pub fn advance(&mut self, view: &Arc<LiveView>, history: Option<&History>) {
+    /// Starts what is due. A look needs a roster that `is_current`, to tell which servers are in use.
+    pub fn advance(&mut self, view: &LiveView, roster: Option<&Roster>, is_current: bool) {
         let now = Instant::now();
+        if is_current {
+            self.awaited_since.get_or_insert(now);
+        }
         if self.running.is_some() {
             return;
         }
-        let looks = self.look_at.take_if(|at| *at <= now).is_some() || self.is_awaited();
+        let looks = is_current
+            && (self.look_at.take_if(|at| *at <= now).is_some() || self.covered < self.connections);
         let is_down = |server: &Server| server.refusal().is_some();
         let mut unpassed = Vec::new();
         if now >= self.pass_at {
@@ -102,11 +110,11 @@ impl MissedWrites {
         }
         // Not the view itself, which would count as a call that a change has to wait for.
         let round = Round::new(view, self.names.clone());
-        let history = history.filter(|_| looks).cloned();
+        let roster = roster.filter(|_| looks && !view.is_stranger).cloned();
         let connections = if looks { self.connections } else { 0 };
         self.running = Some(Box::pin(async move {
             round.pass_on(&unpassed).await;
-            let looking = looks.then(|| round.look(history.as_ref()));
+            let looking = looks.then(|| round.look(roster.as_ref()));
             let findings = OptionFuture::from(looking).await.unwrap_or_default();
             Findings {
                 connections,
@@ -208,30 +216,25 @@ impl Round {
         join_all(passing).await;
     }
 
-    async fn look(&self, history: Option<&History>) -> Findings {
+    async fn look(&self, roster: Option<&Roster>) -> Findings {
         let indexes = self.holders().map(|holder| async move {
             let index = timeout(PATIENCE, holder.index()).await;
             (holder, index)
         });
         let mut findings = Findings::default();
-        let indexes = join_all(indexes).await;
         // One after another, so that the second copy of a batch finds its receipt.
-        let working = async {
-            for (holder, index) in indexes {
-                let is_finished = match index {
-                    Ok(Ok(None)) => true,
-                    Ok(Ok(Some((lines, token)))) => {
-                        let lines = lines.into_iter().collect();
-                        let working = self.work_off(&holder, lines, token, history, &mut findings);
-                        working.await.unwrap_or(false)
-                    }
-                    _ => false,
-                };
-                findings.is_unfinished |= !is_finished;
-            }
-        };
-        let is_late = timeout(LONGEST_LOOK, working).await.is_err();
-        findings.is_unfinished |= is_late;
+        for (holder, index) in join_all(indexes).await {
+            let is_finished = match index {
+                Ok(Ok(None)) => true,
+                Ok(Ok(Some((lines, token)))) => {
+                    let lines = lines.into_iter().collect();
+                    let working = self.work_off(&holder, lines, token, roster, &mut findings);
+                    working.await.unwrap_or(false)
+                }
+                _ => false,
+            };
+            findings.is_unfinished |= !is_finished;
+        }
         findings
     }
 
@@ -241,15 +244,16 @@ impl Round {
         holder: &Holder<'_>,
         lines: Vec<Line>,
         token: Token,
-        history: Option<&History>,
+        roster: Option<&Roster>,
         findings: &mut Findings,
     ) -> Result<bool> {
         let mut left = Vec::new();
+        let in_use: Option<HashSet<u64>> =
+            roster.map(|it| it.servers_in_use().map(server_hash).collect());
         for line in &lines {
             let known = self.by_hash.get(&line.server);
             // What a server holds when it goes out of use never counts again.
-            let is_out_of_use = history
-                .is_some_and(|it| it.servers_in_use().all(|id| server_hash(id) != line.server));
+            let is_out_of_use = in_use.as_ref().is_some_and(|it| !it.contains(&line.server));
             let up = known.filter(|(_, server)| server.refusal().is_none());
             let is_done = match (up, line.void.map(Replacement::void)) {
                 _ if is_out_of_use => holder.carry_out(line.server, None).await?,
@@ -260,7 +264,7 @@ impl Round {
                 }
                 (Some((id, _)), Some(void)) => {
                     findings.voids.push((id.clone(), void));
-                    history.is_some_and(|history| history.records(id, void))
+                    roster.is_some_and(|it| it.history.records(id, void))
                 }
             };
             left.extend((!is_done).then_some(*line));

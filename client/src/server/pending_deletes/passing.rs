@@ -7,6 +7,9 @@ use super::{Entry, PendingDeletes};
 use crate::key::Key;
 use crate::server::unique_id;
 
+/// Over an hour of an outage.
+const MAX_BATCHES: usize = 16_384;
+
 /// Keys that are passed on to other processes together.
 pub(crate) struct Batch {
     pub id: u64,
@@ -64,6 +67,10 @@ impl PendingDeletes {
         for entry in state.keys.values_mut().filter(is_included) {
             (entry.batch, state.has_passed) = (Some(unpassed.batch.id), true);
         }
+        if state.batches.len() >= MAX_BATCHES {
+            state.batches.pop_front();
+        }
+        state.batches.push_back(unpassed.batch.id);
         if let Some(overflow) = &mut state.overflow {
             overflow.has_unpassed &= overflow.recorded > unpassed.clock;
         }
@@ -87,6 +94,15 @@ impl PendingDeletes {
             }
         }
         self.len.store(state.keys.len(), Ordering::Release);
+    }
+
+    /// The batches that this process has passed on, once it has deleted every key itself.
+    pub fn take_finished(&self) -> Vec<u64> {
+        let mut state = self.state.lock();
+        match state.keys.is_empty() && state.overflow.is_none() {
+            true => std::mem::take(&mut state.batches).into(),
+            false => Vec::new(),
+        }
     }
 
     /// A number for the keys that are in the overflow now.
