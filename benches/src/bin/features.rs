@@ -302,7 +302,8 @@ async fn loaders(servers: &Servers) {
         cache.get::<Bytes>(key).await.unwrap().map(|_| 1).unwrap()
     })
     .await;
-    let answers: [(_, _, fn() -> Loaded<Bytes>); 3] = [
+    type Loader = fn() -> Loaded<Bytes>;
+    let answers: [(_, _, Loader); 3] = [
         ("hits", "", || Loaded::new(VALUE)),
         ("cached absences", ":absent", || Loaded::absent(HOUR)),
         ("uncached", ":uncached", || Loaded::new(VALUE).uncached()),
@@ -426,7 +427,7 @@ async fn failover() {
     let value = Bytes::from(vec![b'x'; 200]);
     // It takes a deadline to find the server down.
     store_all(&cache, &keys(KEYS), |_| "x".into()).await;
-    both_ways("with failover, 200 B", &cache, value).await;
+    both_ways("with one server of four down and failover", &cache, value).await;
 }
 
 async fn fetch_against_get(servers: &Servers) {

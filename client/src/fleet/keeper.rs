@@ -31,6 +31,8 @@ pub(super) struct Keeper {
     edition: Option<u64>,
     /// The layout that was last traced.
     traced: Option<u64>,
+    /// The edition and the round of polls in which overflows were last looked for.
+    overflows_seen: Option<(u64, Option<Instant>)>,
     exchanges: FuturesUnordered<BoxFuture<'static, (Id, Answer)>>,
     /// Since when nothing has happened, by tokio's clock and by the real one.
     idle_since: (Instant, std::time::Instant),
@@ -87,6 +89,7 @@ impl Keeper {
             },
             edition: None,
             traced: None,
+            overflows_seen: None,
             exchanges: FuturesUnordered::new(),
             idle_since: both_clocks(),
         }
@@ -183,7 +186,11 @@ impl Keeper {
             if let Some(moment) = self.process.published.take_demand() {
                 self.rules.handle_demand(moment);
             }
-            self.settle_overflows();
+            // Not after every answer, since it looks at every server.
+            if self.overflows_seen != Some((self.rules.edition(), self.rules.round_at())) {
+                self.settle_overflows();
+                self.overflows_seen = Some((self.rules.edition(), self.rules.round_at()));
+            }
             let requests = self.rules.advance(Instant::now(), &self.process);
             requests.into_iter().for_each(|request| self.send(request));
             if self.edition == Some(self.rules.edition()) {

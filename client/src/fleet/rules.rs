@@ -1,18 +1,22 @@
 //! One process's part in keeping the roster, as a state machine. It is handed the time and the
 //! servers' answers, and returns the requests to send. docs/roster.md has the rules in words.
 
+mod status;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub(crate) use self::status::Progress;
+
 use super::election::elect;
 use super::format::Stored;
 use super::plan::{Circumstances, INSIST, Plan, Settings, plan, wait_at_stage};
 use super::polls::{Answer, Polls, Reach, Request};
 use super::role::{Config, Role};
-use super::roster::{History, Replacement, Roster, Stage};
+use super::roster::{Replacement, Roster, Stage};
 use super::server_list::{Id, ServerList, name_some};
 use super::timing::{FREEZE, LEASE, POLL};
 
@@ -32,20 +36,6 @@ pub(crate) trait Surroundings {
 
     /// Whether every call that began under an earlier stage has ended.
     fn is_quiet(&self) -> bool;
-}
-
-/// How far this process's own list has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Progress {
-    /// No roster has been read or started yet.
-    Starting,
-    /// No server answers.
-    Unreachable,
-    /// Some calls must wait for the change, because they need a server that this process lacks.
-    Blocked,
-    UnderWay,
-    /// It is in force, or only other processes can let it be.
-    Done,
 }
 
 pub(crate) struct Rules {
@@ -504,97 +494,6 @@ impl Rules {
         let in_force: BTreeSet<&Id> = roster.history.in_force().list.ids().collect();
         self.polls
             .set_servers(&self.config.known, |id| in_force.contains(id));
-    }
-
-    pub fn edition(&self) -> u64 {
-        self.edition
-    }
-
-    pub fn roster(&self) -> Option<&Roster> {
-        self.stored.as_ref().map(|stored| &stored.roster)
-    }
-
-    /// The fleet's, if this process goes by that.
-    fn history(&self) -> Option<&History> {
-        let roster = self.roster().filter(|_| !self.role.is_stranger)?;
-        Some(&roster.history)
-    }
-
-    pub fn is_passive(&self) -> bool {
-        self.settings.is_passive
-    }
-
-    /// When the latest poll began that confirms the roster.
-    pub fn confirmed_at(&self) -> Option<Instant> {
-        self.polls.confirmed_at
-    }
-
-    /// This process's list, if it goes by that and not by the roster.
-    pub fn own_list(&self) -> Option<&Arc<ServerList>> {
-        self.role.is_stranger.then_some(&self.config.list)
-    }
-
-    /// Whether calls that need a server which this process lacks would wait in vain.
-    pub fn is_held_up(&self) -> bool {
-        self.settings.is_passive
-            || !self.config.outdated.is_empty()
-            || (self.held_up_since.is_some() && !self.role.lacking.is_empty())
-    }
-
-    pub fn knows(&self, id: &Id) -> bool {
-        self.config.known.contains(id)
-    }
-
-    #[cfg(test)]
-    pub fn known(&self) -> impl Iterator<Item = &Id> {
-        self.config.known.iter()
-    }
-
-    pub fn can_use(&self, id: &Id) -> bool {
-        self.config.can_use(id) && !self.dead.contains(id)
-    }
-
-    /// Whether the roster may stay as it is for any length of time.
-    pub fn is_at_rest(&self) -> bool {
-        match &self.stored {
-            Some(stored) => {
-                wait_at_stage(&stored.roster.stage).is_none()
-                    && self.down_since.is_empty()
-                    && (self.role.dropped.is_empty() || self.role.is_stranger)
-            }
-            None => self.searching_since.is_none(),
-        }
-    }
-
-    /// Whether the discovery source should be asked again. It says so once.
-    pub fn take_doubts(&mut self) -> bool {
-        std::mem::take(&mut self.has_doubts)
-    }
-
-    pub fn progress(&self) -> Progress {
-        if self.polls.reaches_none() {
-            return Progress::Unreachable;
-        }
-        let Some(roster) = self.roster().filter(|_| self.polls.confirmed_at.is_some()) else {
-            return Progress::Starting;
-        };
-        if roster.step == 0 && self.polls.everywhere_since.is_none() {
-            // A process that ends at once must still leave word of where its keys are.
-            return Progress::Starting;
-        }
-        let is_in_force = self.config.accepts(roster.history.in_force().list.digest)
-            && roster
-                .next()
-                .is_none_or(|next| self.config.accepts(next.in_force().list.digest))
-            && self.config.replaced.is_empty()
-            && self.polls.everywhere_since.is_some();
-        let is_stuck =
-            self.role.is_stranger || self.settings.is_passive || self.held_up_since.is_some();
-        match is_in_force || is_stuck {
-            true => Progress::Done,
-            false if self.role.lacking.is_empty() => Progress::UnderWay,
-            false => Progress::Blocked,
-        }
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) struct MissedWrites {
     pass_at: Instant,
     /// The roster's token on each server that has been polled.
     tokens: HashMap<Id, Option<Token>>,
+    /// The servers that the last look went to.
+    looked_at: Vec<Id>,
 }
 
 #[derive(Default)]
@@ -64,6 +66,7 @@ impl MissedWrites {
             look_at: None,
             pass_at: Instant::now(),
             tokens: HashMap::new(),
+            looked_at: Vec::new(),
         }
     }
 
@@ -74,7 +77,9 @@ impl MissedWrites {
     }
 
     pub fn handle_token(&mut self, server: &Id, token: Option<Token>) {
-        if self.tokens.insert(server.clone(), token) != Some(token) {
+        let before = self.tokens.insert(server.clone(), token);
+        // A first token may be from after the last look.
+        if before.map_or(self.looked_at.contains(server), |it| it != token) {
             self.look_at = Some(Instant::now());
         }
     }
@@ -110,6 +115,9 @@ impl MissedWrites {
         }
         // Not the view itself, which would count as a call that a change has to wait for.
         let round = Round::new(view, self.names.clone());
+        if looks {
+            self.looked_at = round.holders.iter().map(|(id, _)| id.clone()).collect();
+        }
         let roster = roster.filter(|_| looks && !view.is_stranger).cloned();
         let connections = if looks { self.connections } else { 0 };
         self.running = Some(Box::pin(async move {
@@ -170,7 +178,7 @@ pub(super) fn overflows(view: &LiveView) -> impl Iterator<Item = (&Id, &Server, 
 struct Round {
     names: Arc<Names>,
     /// The servers in force that are up, in an order that all processes share.
-    holders: Vec<Arc<Server>>,
+    holders: Vec<(Id, Arc<Server>)>,
     by_hash: HashMap<u64, (Id, Arc<Server>)>,
 }
 
@@ -179,14 +187,17 @@ impl Round {
         let in_force = view.slots_in_force().iter().filter_map(|slot| {
             let server = view.servers[*slot].as_ref()?;
             let can_hold = server.refusal().is_none() && !server.state.lacks_leases();
-            can_hold.then(|| (server_hash(&view.ids[*slot]), server))
+            let id = &view.ids[*slot];
+            can_hold.then(|| (server_hash(id), id, server))
         });
         let mut ranked = Vec::from_iter(in_force);
-        ranked.sort_unstable_by_key(|(hash, _)| *hash);
+        ranked.sort_unstable_by_key(|(hash, ..)| *hash);
         let holders = ranked.into_iter().take(LOOKED_AT);
         Round {
             names,
-            holders: holders.map(|(_, server)| server.clone()).collect(),
+            holders: holders
+                .map(|(_, id, server)| (id.clone(), server.clone()))
+                .collect(),
             by_hash: known(view)
                 .map(|(id, server)| (server_hash(id), (id.clone(), server.clone())))
                 .collect(),
@@ -195,7 +206,9 @@ impl Round {
 
     fn holders(&self) -> impl Iterator<Item = Holder<'_>> {
         let names = &*self.names;
-        self.holders.iter().map(|server| Holder { server, names })
+        self.holders
+            .iter()
+            .map(|(_, server)| Holder { server, names })
     }
 
     async fn pass_on(&self, servers: &[(u64, Arc<Server>)]) {
