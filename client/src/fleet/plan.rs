@@ -70,7 +70,7 @@ pub(super) fn wait_at_stage(stage: &Stage) -> Option<Duration> {
 pub(super) fn plan(roster: &Roster, at: &Circumstances<'_>) -> Plan {
     let (config, history) = (at.config, &roster.history);
     let is_own = |list: &ServerList| list.digest == config.list.digest;
-    let has_stood = at.is_alone || at.has_stood(&roster.stage);
+    let has_stood = (at.is_alone && at.reaches_half()) || at.has_stood(&roster.stage);
     match &roster.stage {
         // Calls wait while it lasts, so any process ends it.
         Stage::Frozen(_) if has_stood => return Plan::Advance,
@@ -117,12 +117,13 @@ impl Circumstances<'_> {
         let Some((seen_for, wait)) = self.seen_for.zip(wait_at_stage(stage)) else {
             return false;
         };
-        let reaches_half = || {
-            let list = &self.config.list;
-            list.ids().filter(|id| (self.is_down)(id)).count() * 2 <= list.members.len()
-        };
         // Processes that reach other servers than we do get time to hear through one in common.
-        seen_for >= wait && (wait < WAIT || seen_for >= LONG_WAIT || reaches_half())
+        seen_for >= wait && (wait < WAIT || seen_for >= LONG_WAIT || self.reaches_half())
+    }
+
+    fn reaches_half(&self) -> bool {
+        let list = &self.config.list;
+        list.ids().filter(|id| (self.is_down)(id)).count() * 2 <= list.members.len()
     }
 
     fn conclude_proposal(&self, history: &History, has_stood: bool) -> Plan {

@@ -155,11 +155,11 @@ fn processes_pause_and_die() {
 #[test]
 fn rosters_are_lost_and_strangers_come() {
     for change in [Change::Grow, Change::SetServers] {
-        for faults in [
-            &[Fault::LoseRoster],
-            &[Fault::MoveSlabs],
-            &[Fault::Stranger],
-        ] {
+        // A process that starts between two losses in a row may find no roster, and start its own.
+        simulate(change, &[Fault::LoseRoster])
+            .loses_no_more_than_plain()
+            .fails_no_more_than_plain();
+        for faults in [&[Fault::MoveSlabs], &[Fault::Stranger]] {
             simulate(change, faults)
                 .loses_nothing()
                 .fails_no_more_than_plain();

@@ -259,7 +259,8 @@ impl Run {
                     self.deploy(PROCESSES, &list, Some(&earlier), rng).await;
                 }
                 (Change::DeployWithout, _) => {
-                    list.remove(rng.usize(..list.len()));
+                    // Server 0 stays, since it is the one that all processes can always reach.
+                    list.remove(rng.usize(1..list.len()));
                     list.push(4 + round);
                     self.deploy(PROCESSES, &list, None, rng).await;
                 }
