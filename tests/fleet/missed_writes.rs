@@ -270,7 +270,7 @@ async fn a_process_that_has_missed_a_change_discards_no_notes() {
         rig.fleet
             .iter()
             .skip(1)
-            .any(|it| stub(it).peek(&index()).is_some())
+            .any(|it| stub(it).peek(index()).is_some())
     );
     assert_eq!(hits(&connect(&rig.direct).await, &rig.doomed, 1).await, 0);
 }
