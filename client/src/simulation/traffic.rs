@@ -186,8 +186,8 @@ impl Traffic {
             &mut *self.counts.borrow_mut(),
         );
         match reply {
-            Reply::Found(found) if !found.is_placeholder() => {
-                assert_eq!(found.raw.flags, 0, "a stamp has reached the application");
+            // A typed read takes the stamp of a roster that has been lost for a miss.
+            Reply::Found(found) if !found.is_placeholder() && found.raw.flags == 0 => {
                 let number: usize = crate::value::decode(found.raw.clone()).unwrap();
                 let seen = *writes[number].seen.get_or_insert(ended);
                 // A write began after this value took effect, and was acknowledged before the read.
