@@ -22,7 +22,7 @@ const PASSWORD_VARIABLE: &str = "MEMSHARD_PASSWORD";
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
 pub struct ConnectionArgs {
-    /// The deadline of each call [default: 2s]
+    /// The deadline of each command [default: 2s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
 

@@ -19,7 +19,7 @@ pub(super) async fn exchange(server: &Server, key: &Key, request: Request) -> An
 async fn ask(server: &Server, key: &Key, request: Request) -> Result<Answer> {
     let write = request.write.zip(request.roster.as_ref());
     let write = write.map(|(token, roster)| Command::Store {
-        mode: token.map_or(Mode::Add, Mode::Fill),
+        mode: token.map_or(Mode::Add, Mode::Cas),
         raw: Raw {
             bytes: roster.text.clone(),
             flags: roster.flags(),

@@ -17,7 +17,7 @@ use super::server_list::Id;
 use super::timing::{PATIENCE, POLL};
 use crate::wire::{Token, Usage};
 
-const WITNESSES: usize = 7;
+pub(super) const WITNESSES: usize = 7;
 const ASKED: usize = WITNESSES + 1;
 /// With more connections than this, a server is not about to have only ours.
 const CROWD: u64 = 4;

@@ -97,7 +97,7 @@ impl<E: Environment> Call<'_, E> {
         }
         value.raw.flags &= VALUE_FLAGS;
         let fill = Command::Store {
-            mode: Mode::Fill(held.token),
+            mode: Mode::Cas(held.token),
             raw: value.raw.clone(),
             exptime: value.ttl().unwrap_or(Ttl::secs(0)).exptime(),
         };

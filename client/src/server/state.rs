@@ -105,7 +105,7 @@ impl State {
             _ if may_be_leftover => None,
             // Storing the value again is the only way to give up a refresh.
             _ => Some(Command::Store {
-                mode: Mode::Fill(found.token),
+                mode: Mode::Cas(found.token),
                 raw: found.raw.clone(),
                 exptime: found.ttl().unwrap_or(Ttl::secs(0)).exptime(),
             }),

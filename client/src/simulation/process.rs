@@ -205,7 +205,7 @@ impl Process {
             if let (Some(token), Some(roster)) = (request.write, &request.roster) {
                 world.roster_writes.update(|count| count + 1);
                 let store = Command::Store {
-                    mode: token.map_or(Mode::Add, Mode::Fill),
+                    mode: token.map_or(Mode::Add, Mode::Cas),
                     raw: Raw::from(roster.text.clone()),
                     exptime: 0,
                 };

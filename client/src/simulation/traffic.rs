@@ -171,7 +171,7 @@ impl Traffic {
                 .sleep(Duration::from_millis(rng.u64(..20).pow(3)))
                 .await;
             if let Ok(Reply::Done) = process
-                .run(&key, store(Mode::Fill(lease.token), number, 0))
+                .run(&key, store(Mode::Cas(lease.token), number, 0))
                 .await
             {
                 lease.spend_lease();
@@ -222,7 +222,7 @@ impl Traffic {
         match process.run(key, Command::GetMetadata).await? {
             Reply::Found(found) if found.is_placeholder() => {
                 let filled = process
-                    .run(key, store(Mode::Fill(found.token), 0, exptime))
+                    .run(key, store(Mode::Cas(found.token), 0, exptime))
                     .await?;
                 Ok(matches!(filled, Reply::Done))
             }

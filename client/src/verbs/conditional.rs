@@ -57,7 +57,7 @@ impl Client {
             }
             let mut fill = add.clone();
             if let Command::Store { mode, .. } = &mut fill {
-                *mode = Mode::Fill(found.token);
+                *mode = Mode::Cas(found.token);
             }
             if self.write_if(key, fill).await? {
                 return Ok(true);
@@ -171,7 +171,7 @@ impl Client {
         let command = match self.lacks_leases(key) {
             // A classic delete takes no token, but a `cas` can store what has already expired.
             true => Command::Store {
-                mode: Mode::Fill(token),
+                mode: Mode::Cas(token),
                 raw: Raw::default(),
                 exptime: EXPIRED,
             },

@@ -273,7 +273,7 @@ impl Holder {
             };
             let is_applied = match change {
                 Change::Extend { exptime } => {
-                    let store = self.store(Mode::Fill(token), exptime);
+                    let store = self.store(Mode::Cas(token), exptime);
                     client.write_if(&self.key, store).await?
                 }
                 Change::Release => client.delete_version(&self.key, token).await?,

@@ -32,10 +32,8 @@ pub(crate) enum Mode {
     Prepend(Token),
     /// Appends to whatever is there. It is for the client's own items, which have no placeholders.
     Extend,
-    /// Overwrites a value that the caller read.
+    /// Overwrites the version that the caller read, which may be a placeholder.
     Cas(Token),
-    /// As `Cas`, for a value that was loaded or copied.
-    Fill(Token),
 }
 
 /// Without leases, the reads become `gets`, `Touch` a classic `touch`, and `Invalidate` a delete.
@@ -139,8 +137,7 @@ impl Command {
     pub fn token(&self) -> Option<Token> {
         match self {
             Command::Store {
-                mode:
-                    Mode::Cas(token) | Mode::Fill(token) | Mode::Append(token) | Mode::Prepend(token),
+                mode: Mode::Cas(token) | Mode::Append(token) | Mode::Prepend(token),
                 ..
             }
             | Command::DeleteIf(token)

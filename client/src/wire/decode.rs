@@ -298,9 +298,7 @@ fn classic_header(line: &[u8], command: &Command) -> Option<Header> {
     let reply = match (command, line) {
         (Command::Store { .. }, b"STORED") | (Command::Touch { .. }, b"TOUCHED") => Reply::Done,
         (Command::Store { .. }, b"NOT_STORED" | b"EXISTS") if !command.is_blind() => Reply::Refused,
-        (Command::Store { mode, .. }, b"NOT_FOUND")
-            if !matches!(mode, Mode::Cas(_) | Mode::Fill(_)) =>
-        {
+        (Command::Store { mode, .. }, b"NOT_FOUND") if !matches!(mode, Mode::Cas(_)) => {
             return None;
         }
         (_, b"NOT_FOUND") => Reply::Miss,

@@ -217,13 +217,13 @@ impl Encoder {
                     Mode::Replace => b"replace ",
                     Mode::Append(_) | Mode::Extend => b"append ",
                     Mode::Prepend(_) => b"prepend ",
-                    Mode::Cas(_) | Mode::Fill(_) => b"cas ",
+                    Mode::Cas(_) => b"cas ",
                 });
                 out.put(key)
                     .number(b" ", raw.flags)
                     .number(b" ", *exptime)
                     .number(b" ", raw.bytes.len());
-                if let Mode::Cas(token) | Mode::Fill(token) = mode {
+                if let Mode::Cas(token) = mode {
                     out.number(b" ", token.cas);
                 }
                 out.put(b"\r\n").value(&raw.bytes)

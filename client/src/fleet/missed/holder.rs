@@ -16,8 +16,8 @@ pub(super) struct Holder<'a> {
     pub names: &'a Names,
 }
 
-fn store(mode: Mode, bytes: Bytes, exptime: u32) -> Command {
-    let raw = bytes.into();
+fn store(mode: Mode, bytes: Bytes) -> Command {
+    let (raw, exptime) = (bytes.into(), 0);
     Command::Store { mode, raw, exptime }
 }
 
@@ -57,8 +57,8 @@ impl Holder<'_> {
             return Err(Error::closed());
         }
         // Polls notice the roster's new token, and so need not read the index.
-        let ring = store(Mode::Extend, Bytes::new(), 0);
-        run(self.server, [(self.names.roster.clone(), ring)].into_iter()).await?;
+        self.call(&self.names.roster, store(Mode::Extend, Bytes::new()))
+            .await?;
         Ok(())
     }
 
@@ -77,17 +77,13 @@ impl Holder<'_> {
         if text.len() * 2 >= notes.raw.bytes.len() {
             return Ok(false);
         }
-        let compacted = store(Mode::Fill(notes.token), text, 0);
-        run(self.server, [(key.clone(), compacted)].into_iter()).await?;
+        self.call(key, store(Mode::Cas(notes.token), text)).await?;
         Ok(true)
     }
 
     /// False if the item would grow too large.
     async fn extend(&self, key: &Key, bytes: Bytes) -> Result<bool> {
-        let commands = [
-            store(Mode::Add, Bytes::new(), 0),
-            store(Mode::Extend, bytes, 0),
-        ];
+        let commands = [store(Mode::Add, Bytes::new()), store(Mode::Extend, bytes)];
         // The item may be deleted between the two.
         for _ in 0..2 {
             let commands = commands.iter().map(|it| (key.clone(), it.clone()));
@@ -100,13 +96,14 @@ impl Holder<'_> {
         Ok(false)
     }
 
+    async fn call(&self, key: &Key, command: Command) -> Result<Reply> {
+        self.server
+            .call_one(key, command, self.server.deadline())
+            .await
+    }
+
     async fn read(&self, key: &Key) -> Result<Option<Found>> {
-        let deadline = self.server.deadline();
-        match self
-            .server
-            .call_one(key, Command::GetItem, deadline)
-            .await?
-        {
+        match self.call(key, Command::GetItem).await? {
             Reply::Found(found) => Ok(Some(found)),
             _ => Ok(None),
         }
@@ -121,12 +118,9 @@ impl Holder<'_> {
     pub async fn set_index(&self, lines: &[Line], token: Token) -> Result<bool> {
         let command = match lines {
             [] => Command::DeleteIf(token),
-            _ => store(Mode::Fill(token), write_index(lines.iter().copied()), 0),
+            _ => store(Mode::Cas(token), write_index(lines.iter().copied())),
         };
-        let reply = run(
-            self.server,
-            [(self.names.index.clone(), command)].into_iter(),
-        );
+        let reply = self.call(&self.names.index, command);
         Ok(!matches!(reply.await?, Reply::Refused))
     }
 
@@ -152,7 +146,7 @@ impl Holder<'_> {
                 owner.leave_receipts(batches.iter().map(|it| it.id)).await;
             }
         }
-        let removal = [(key, Command::DeleteIf(notes.token))].into_iter();
-        Ok(!matches!(run(self.server, removal).await?, Reply::Refused))
+        let reply = self.call(&key, Command::DeleteIf(notes.token));
+        Ok(!matches!(reply.await?, Reply::Refused))
     }
 }

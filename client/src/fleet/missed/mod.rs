@@ -15,6 +15,7 @@ pub(super) use self::notes::Names;
 
 use self::holder::Holder;
 use self::notes::{Line, server_hash};
+use super::polls::WITNESSES;
 use super::published::LiveView;
 use super::roster::{Replacement, Roster};
 use super::server_list::Id;
@@ -23,10 +24,9 @@ use crate::error::Result;
 use crate::server::Server;
 use crate::wire::Token;
 
-/// How many servers are given each batch, and how many are looked at. The others are for a writer
+/// How many servers are given each batch. Every witness is looked at, for the sake of a writer
 /// that cannot reach the first few either.
 const COPIES: usize = 2;
-const LOOKED_AT: usize = 7;
 const PASS_INTERVAL: Duration = Duration::from_millis(250);
 /// How long calls wait for a look. The look goes on, since starting again would repeat its deletes.
 const LONGEST_WAIT: Duration = Duration::from_millis(1500);
@@ -192,7 +192,7 @@ impl Round {
         });
         let mut ranked = Vec::from_iter(in_force);
         ranked.sort_unstable_by_key(|(hash, ..)| *hash);
-        let holders = ranked.into_iter().take(LOOKED_AT);
+        let holders = ranked.into_iter().take(WITNESSES);
         Round {
             names,
             holders: holders

@@ -103,7 +103,7 @@ impl<T> Load<T> {
             return self.clear_command();
         };
         let mode = match self.permit {
-            Permit::Replace(token) => Mode::Fill(token),
+            Permit::Replace(token) => Mode::Cas(token),
             Permit::IfAbsent if self.is_attached() => Mode::Add,
             _ => return None,
         };
